@@ -1,0 +1,122 @@
+"""Every field of a config, at the value that the `fast` recipe gives it."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+DEFAULT_BACKBONE = "google/siglip2-base-patch16-224"
+
+
+def head(kind: str, **changes: Any) -> ConfigDict:
+    """A head's settings. The defaults are an attribute's, and leave the other heads untouched."""
+    settings = ConfigDict(
+        {
+            "kind": kind,  # tree, categorical or continuous.
+            "attribute": True,  # False scores it as a classifier, on the test photos.
+            "weight": 1.0,  # Of its loss. Zero removes the head.
+            "backbone_share": 0.0,  # How much of its gradient reaches a backbone that is tuned.
+            "penalty": 1.0,  # On the squared weights, for each photo.
+            "prior": 0.0,  # The same, for all photos together, so it fades as they grow.
+            "label_smoothing": 0.0,
+            "whiten": False,  # Damp what varies within its classes. For a frozen backbone.
+        }
+    )
+    settings.update(changes)
+    return settings
+
+
+def classifier(kind: str, **changes: Any) -> ConfigDict:
+    usual = {"attribute": False, "backbone_share": 1.0, "penalty": 0.0, "prior": 200.0}
+    return head(kind, **usual | {"whiten": True} | changes)
+
+
+def default_config() -> ConfigDict:
+    return ConfigDict(
+        {
+            "name": "custom",
+            "recipe": "fast",
+            "seed": 0,
+            "init_from": placeholder(str),  # An earlier run, whose backbone this one starts from.
+            "data": _data(),
+            "model": {
+                "backbone": DEFAULT_BACKBONE,  # A Hub id, a folder, or an untrained network's name.
+                "pretrained": True,  # False trains from scratch.
+                "frozen": "all",  # The last frozen stage, such as block_9, or all, or none.
+                "image_size": placeholder(int),  # By default, the backbone's own.
+                "precision": "auto",  # float32, or bfloat16 for the backbone's products.
+            },
+            "heads": {
+                "tree": classifier("tree", structure="tree"),
+                "max_speed": head("continuous"),
+                "displacement": head("continuous"),
+                "doors": head("categorical"),
+                "seats": head("categorical"),
+                "type": head("categorical"),
+                "other": head("auto"),  # For any further column of attributes.
+            },
+            "augment": {
+                "flip": False,
+                **dict.fromkeys(("rotation", "quarter_turns", "translation", "crop"), 0.0),
+                **dict.fromkeys(("noise", "motion_blur", "grayscale", "erasing", "mixup"), 0.0),
+            },
+            "train": _train(),
+            "eval": {
+                "every": 10,  # Epochs between validations. The last epoch always has one.
+                "batch_size": placeholder(int),  # Of any pass that learns nothing.
+                "known_models_only": False,  # Leave out test photos of models never trained on.
+            },
+            "verifier": {
+                "enabled": True,
+                "pca_sizes": (20, 50, 75, 100, 200),  # Held-out models choose among them.
+                "folds": 5,
+                "rounds": 5,  # Of EM.
+                "exact": True,  # False takes the 2012 paper's approximate update.
+                "smoothing": 0.1,  # How much of W is added to B.
+                "svm": False,  # Also fit the CompCars paper's polynomial SVM.
+            },
+        }
+    )
+
+
+def _data() -> dict[str, Any]:
+    return {
+        "source": "custom",
+        "root": placeholder(str),
+        "split_lists": placeholder(str),  # CompCars: a folder with other lists, as for 70/30.
+        "folders": "",  # What class folders stand for, such as make/model. By default, their depth.
+        "exclude": placeholder(str),  # A CSV table of photos to leave out.
+        "crop": "box",  # Or none, for the whole photo.
+        "margin": 0.1,  # Added on each side of a box, as a share of its size.
+        "val_fraction": 0.1,  # Of the training photos, unless the source has its own.
+        "test_fraction": 0.2,  # The same.
+        "set_aside": 0.0,  # A share of the models that is kept for verification alone.
+        "tune_on_verification": 0.0,  # A share of the verifier's models that is trained on instead.
+        "split_seed": 0,  # Apart from `seed`, so that runs of several seeds share their splits.
+        "viewpoint": placeholder(str),  # Train and test on this one alone.
+        "part": placeholder(str),  # The same, for close-ups.
+        "photos_per_class": placeholder(int),  # Train on at most so many.
+        "workers": placeholder(int),  # Threads that decode photos. By default, one a core.
+    }
+
+
+def _train() -> dict[str, Any]:
+    return {
+        "epochs": 30,
+        "batch_size": 256,  # Over all devices and hosts.
+        "accumulate": 1,  # Take each batch in so many pieces, to save memory.
+        "optimizer": "adamw",  # Or sgd, with momentum 0.9.
+        "learning_rate": 3e-3,  # Of the heads.
+        "backbone_rate": placeholder(float),  # As a share of that. By default, its family's.
+        "layer_decay": 1.0,  # Each stage's rate, as a share of the next one's.
+        "schedule": "cosine",  # Or linear, constant, or step: a tenth from halfway.
+        "warmup": 0.05,  # As a share of the steps.
+        "weight_decay": 0.0,  # On the backbone's kernels. Heads have their own penalty.
+        "clip_norm": 0.0,  # Of the backbone's gradient. Zero turns it off.
+        "balanced": False,  # Draw every class equally often.
+        "average": 0.0,  # Keep the mean of the weights over about this last share of the steps.
+        "angular_margin": 0.0,  # In radians. Adds an ArcFace loss over models, for verification.
+        "probe_epochs": 0,  # Train the heads alone first.
+        "refit": True,  # After validation, train again with the validation photos.
+        "checkpoint_minutes": 5.0,  # The longest wait. Every validation saves one too.
+    }

@@ -1,0 +1,119 @@
+"""Reads every photo once, to hash it and to name the ones that cannot be used."""
+
+import hashlib
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import polars as pl
+
+from carjax.data.photos import file_of, read_photo
+from carjax.data.pixels import SMALLEST_SIDE, UnreadablePhoto, opened, upright_size
+from carjax.data.table import BOX, Dataset
+from carjax.errors import CarjaxError
+from carjax.progress import progress_bar
+from carjax.storage import cache_folder, fingerprint, written_whole
+
+log = logging.getLogger(__name__)
+
+FACTS: dict[str, Any] = {
+    "image": pl.String,
+    "stamp": pl.String,
+    "digest": pl.String,
+    "width": pl.Int64,
+    "height": pl.Int64,
+    "fault": pl.String,
+}
+TOLERATED_SHARE, TOLERATED_COUNT = 0.02, 5
+NAMED_IN_LOG = 20
+PHOTOS_A_TASK = 64
+
+
+def screen(dataset: Dataset, workers: int) -> Dataset:
+    """Fills in digests, clips boxes to their photos, and sets unreadable photos aside."""
+    facts = _facts(dataset, workers)
+    faulty = facts.filter(pl.col("fault").is_not_null())
+    table = (
+        dataset.table.drop("digest")
+        .join(facts.filter(pl.col("fault").is_null()), on="image", maintain_order="left")
+        .with_columns(
+            pl.col("x1", "x2").clip(0, pl.col("width")),
+            pl.col("y1", "y2").clip(0, pl.col("height")),
+        )
+    )
+    shortest = pl.min_horizontal(pl.col("x2") - pl.col("x1"), pl.col("y2") - pl.col("y1"))
+    empty = shortest < SMALLEST_SIDE
+    usable = table.with_columns(pl.when(~empty).then(pl.col(edge)).alias(edge) for edge in BOX)
+    return replace(
+        dataset.with_table(usable.select(dataset.table.columns)),
+        unreadable={**dataset.unreadable, **dict(faulty.select("image", "fault").iter_rows())},
+        empty_boxes=tuple(table.filter(empty)["image"]),
+    )
+
+
+def tolerate_a_few(dataset: Dataset) -> None:
+    """Names the unreadable photos, and refuses a data set that has more than a few."""
+    count, readable = len(dataset.unreadable), len(dataset.table)
+    for image, fault in list(dataset.unreadable.items())[:NAMED_IN_LOG]:
+        log.warning("Left out %s: %s", image, fault)
+    if count > min(max(TOLERATED_COUNT, TOLERATED_SHARE * (count + readable)), readable):
+        image, fault = next(iter(dataset.unreadable.items()))
+        raise CarjaxError(
+            f"{count:,} of {count + readable:,} photos cannot be read, such as {image} ({fault})."
+            " Check that all of the data is unpacked. `carjax audit` lists them."
+        )
+    if count:
+        log.warning("Unreadable photos left out: %d. metrics.json lists them all.", count)
+    if dataset.empty_boxes:
+        log.info("Photos used whole because their box is empty: %d.", len(dataset.empty_boxes))
+
+
+def _facts(dataset: Dataset, workers: int) -> pl.DataFrame:
+    """What is known of each photo, remembered from earlier runs while its file is unchanged."""
+    memory = cache_folder("photos") / f"{fingerprint(dataset.name, str(dataset.root))}.parquet"
+    known = pl.read_parquet(memory) if memory.exists() else pl.DataFrame(schema=FACTS)
+    images = dataset.table["image"].unique(maintain_order=True)
+    current = pl.DataFrame([images, pl.Series("stamp", map(_stamp, images), pl.String)])
+    new = current.join(known, on=["image", "stamp"], how="anti")
+    if len(new):
+        found = []
+        with (
+            ThreadPoolExecutor(workers) as pool,
+            progress_bar("Checking photos", len(new), "photo") as bar,
+        ):
+            for facts in pool.map(_examine_all, new.iter_slices(PHOTOS_A_TASK)):
+                found.append(facts)
+                bar.update(len(facts))
+        known = pl.concat([known.join(new, on="image", how="anti"), *found])
+        with written_whole(memory) as draft:
+            # A fault may be a passing one, so it is not remembered.
+            known.filter(pl.col("fault").is_null()).write_parquet(draft)
+    return current.select("image").join(known, on="image", maintain_order="left")
+
+
+def _stamp(image: str) -> str:
+    try:
+        status = os.stat(file_of(image))  # noqa: PTH116 (several times faster than Path)
+    except (OSError, ValueError):
+        return ""
+    # The change time also shows an edit whose modification time was set back.
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _examine_all(photos: pl.DataFrame) -> pl.DataFrame:
+    rows = [(image, stamp, *_examine(image)) for image, stamp in photos.iter_rows()]
+    return pl.DataFrame(rows, FACTS, orient="row")
+
+
+def _examine(image: str) -> tuple[str | None, int | None, int | None, str | None]:
+    try:
+        content = read_photo(image)
+        with opened(content) as photo:
+            width, height = upright_size(photo)
+            photo.draft("L", (1, 1))  # The cheapest decoding that still reads all of the file.
+            photo.load()
+    except UnreadablePhoto as fault:
+        return None, None, None, str(fault)
+    return hashlib.sha256(content).hexdigest()[:32], width, height, None

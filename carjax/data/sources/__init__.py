@@ -1,0 +1,82 @@
+"""Readers that turn a data set, as its users have it, into the one table of examples."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from carjax.data import sample
+from carjax.data.sources import compcars, parquet, prepared
+from carjax.data.sources.custom import read_custom
+from carjax.data.sources.layout import find
+from carjax.data.sources.stanford import read_stanford
+from carjax.data.sources.surveillance import read_surveillance
+from carjax.data.table import TEST, Dataset
+from carjax.errors import CarjaxError
+from carjax.storage import cache_folder, fingerprint, make_once
+
+log = logging.getLogger(__name__)
+
+# A reader takes the data's root and the config's `data` section.
+SOURCES: dict[str, Callable[[Path, ConfigDict], Dataset]] = {
+    "compcars": compcars.read_web,
+    "compcars_parts": compcars.read_parts,
+    "compcars_surveillance": read_surveillance,
+    "stanford_cars": read_stanford,
+    "custom": read_custom,
+}
+SYNTHETIC_NOTICE = (
+    "This is a SYNTHETIC sample that carjax drew itself: its figures say nothing about real cars."
+    " To use real photos, get CompCars from http://mmlab.ie.cuhk.edu.hk/datasets/comp_cars/ and"
+    " add --config.data.root=DIR."
+)
+SYNTHETIC_MARKER = "SYNTHETIC.txt"
+
+
+def read_source(settings: ConfigDict) -> Dataset:
+    """The table as the annotations give it, before any photo is read."""
+    if settings.source not in SOURCES:
+        raise CarjaxError(f"data.source is one of {', '.join(SOURCES)}; not {settings.source!r}.")
+    root = _root(settings)
+    if root.is_dir() and (marker := find(root, prepared.MARKER)):
+        dataset = prepared.read_prepared(marker.parent)
+    elif parquet.parquet_files(root):
+        dataset = parquet.read_parquet(root)
+    else:
+        dataset = SOURCES[settings.source](root, settings)
+    if (dataset.root.parent / SYNTHETIC_MARKER).exists():
+        dataset = replace(dataset, synthetic=True)
+    if dataset.synthetic:
+        log.warning(SYNTHETIC_NOTICE)
+    return replace(dataset, listed_test_ids=tuple(dataset.rows(TEST)["id"]))
+
+
+def sample_folder() -> Path:
+    """The drawn sample, which is drawn anew whenever the code that draws it changes."""
+    code = [file.read_text("utf-8") for file in sorted(Path(sample.__file__).parent.glob("*.py"))]
+    folder = cache_folder("sample") / fingerprint(code)[:12]
+
+    def draw(draft: Path) -> None:
+        log.info("Drawing the sample in %s.", folder)
+        sample.draw_sample(draft)
+        (draft / SYNTHETIC_MARKER).write_text(SYNTHETIC_NOTICE + "\n", "utf-8")
+
+    make_once(folder, draw)
+    return folder
+
+
+def _root(settings: ConfigDict) -> Path:
+    if settings.root is None and settings.source.startswith("compcars"):
+        return sample_folder()
+    if not settings.root:
+        raise CarjaxError("data.root is empty. Say where the photos are: --config.data.root=PATH.")
+    if settings.root.startswith(parquet.HUB_PREFIX):
+        return parquet.download(settings.root)
+    root = Path(settings.root).expanduser().resolve()
+    if not root.exists():
+        raise CarjaxError(
+            f"data.root does not exist: {root}. It is a folder, a CSV table, or hf://OWNER/NAME."
+        )
+    return root

@@ -1,0 +1,92 @@
+"""Image sets prepared by TensorFlow Datasets, read without TensorFlow."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from carjax.data.pixels import UnreadablePhoto, opened
+from carjax.data.records import all_records, fields_of
+from carjax.data.sources.parquet import labelled_dataset
+from carjax.data.table import BOX, COLUMNS, PAIR_COLUMNS, SPLIT_WORDS, SPLITS, Dataset, examples
+from carjax.errors import CarjaxError
+from carjax.progress import progress_bar
+from carjax.storage import cache_folder, fingerprint, make_once, read_json
+
+MARKER = "features.json"
+
+
+def read_prepared(folder: Path) -> Dataset:
+    import tensorflow_datasets as tfds
+
+    info = tfds.builder_from_directory(folder).info
+    if "image" not in info.features or info.file_format.value not in ("array_record", "tfrecord"):
+        raise CarjaxError(f"{folder} needs an `image` feature, in ArrayRecord or TFRecord shards.")
+    splits = SPLIT_WORDS | {split: split for split in SPLITS}
+    shards = {
+        Path(path): splits[name]
+        for name, split in info.splits.items()
+        if name in splits
+        for path in split.filepaths
+    }
+    if not shards or not all(shard.exists() for shard in shards):
+        raise CarjaxError(f"{folder} lacks some of its train or test shards. Prepare it again.")
+    frames = [_remembered_rows(s).with_columns(split=pl.lit(split)) for s, split in shards.items()]
+    rows = pl.concat(frames, how="diagonal_relaxed")
+    metadata = folder / "metadata.json"
+    if metadata.exists() and (facts := read_json(metadata).get("carjax")):
+        return _restored(folder, rows, facts)
+    names = getattr(info.features["label"], "names", []) if "label" in info.features else []
+    known = [name for name in ("label", *COLUMNS) if name in rows.columns and name != "id"]
+    return labelled_dataset(info.name, folder, rows.select(known), names)
+
+
+def _restored(folder: Path, rows: pl.DataFrame, facts: dict[str, Any]) -> Dataset:
+    """The very table that carjax's own builder was given."""
+    rows = rows.select(facts["columns"]).sort("id")
+    rows = rows.with_columns(pl.col(pl.String).replace("", None), pl.col(pl.Float64).fill_nan(None))
+    table = examples(rows).with_columns(rows["id"].cast(pl.Int64))
+    pairs = pl.DataFrame(facts["pairs"], PAIR_COLUMNS, orient="row")
+    described = {key: facts[key] for key in ("name", "split_name", "synthetic", "unreadable")}
+    return Dataset(root=folder, table=table, pairs=pairs, **described)
+
+
+def _remembered_rows(shard: Path) -> pl.DataFrame:
+    """Labels lie between the photos, so reading them means reading all. That is done once."""
+    status = shard.stat()
+    key = fingerprint(str(shard), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    memory = cache_folder("shards") / f"{key}.parquet"
+    make_once(memory, lambda draft: _read_rows(shard).write_parquet(draft))
+    return pl.read_parquet(memory, glob=False)
+
+
+def _read_rows(shard: Path) -> pl.DataFrame:
+    rows = []
+    with progress_bar(f"Reading {shard.name}", None, "photo") as bar:
+        for place, record in all_records(shard):
+            rows.append(_row(fields_of(record)) | {"image": f"{shard}#{place}"})
+            bar.update()
+    return pl.DataFrame(rows, infer_schema_length=None)
+
+
+def _row(fields: dict[str, Any]) -> dict[str, Any]:
+    row = {
+        name: values[0].decode(errors="replace") if isinstance(values[0], bytes) else values[0]
+        for name, values in fields.items()
+        if name != "image" and len(values) == 1
+    }
+    if len(fields.get("bbox", ())) == len(BOX):
+        row |= _box(fields["image"][0], fields["bbox"])
+    return row
+
+
+def _box(content: bytes, shares: Sequence[float]) -> dict[str, float]:
+    """TFDS gives a box as top, left, bottom and right, in shares of the photo."""
+    try:
+        with opened(content) as photo:
+            top, left, bottom, right = np.multiply(shares, [photo.height, photo.width] * 2)
+    except UnreadablePhoto:
+        return {}  # Screening names the photo.
+    return dict(zip(BOX, (left, top, right, bottom), strict=True))

@@ -1,0 +1,110 @@
+"""The one table of examples. Every source yields it, and any label in it may be missing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import polars as pl
+
+from carjax.storage import fingerprint
+
+LEVELS = ("make", "model", "year")
+# Pixels of the upright photo, counted from 0, with x2 and y2 just past the car.
+BOX = ("x1", "y1", "x2", "y2")
+VIEWPOINTS = ("front", "rear", "side", "front-side", "rear-side")
+
+TRAIN, VAL, TEST = "train", "val", "test"
+# Models that the network is not trained on: CompCars' Parts II and III.
+VERIFICATION_TRAIN, VERIFICATION_TEST = "verification_train", "verification_test"
+SPLITS = (TRAIN, VAL, TEST, VERIFICATION_TRAIN, VERIFICATION_TEST)
+SPLIT_WORDS: dict[str, str | None] = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), VAL),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
+
+# Any further column is an attribute.
+COLUMNS: dict[str, Any] = {
+    "id": pl.Int64,  # The row's number in its source. Pairs refer to it.
+    "image": pl.String,
+    **dict.fromkeys(BOX, pl.Float64),
+    **dict.fromkeys(LEVELS, pl.String),
+    "class_rank": pl.Int64,  # The source's own order of classes, where it has one.
+    "viewpoint": pl.String,
+    "part": pl.String,
+    "color": pl.String,
+    "split": pl.String,
+    "digest": pl.String,  # A hash of the photo's bytes, once they have been read.
+}
+PAIR_COLUMNS: dict[str, Any] = {
+    "difficulty": pl.String,
+    "first": pl.Int64,
+    "second": pl.Int64,
+    "same": pl.Boolean,
+}
+
+
+def examples(frame: pl.DataFrame) -> pl.DataFrame:
+    """Numbers the rows, and adds the columns that a source has nothing for."""
+    frame = frame.with_columns(id=pl.int_range(pl.len()))
+    return frame.select(
+        *(
+            (pl.col(name) if name in frame.columns else pl.lit(None)).cast(kind).alias(name)
+            for name, kind in COLUMNS.items()
+        ),
+        *attribute_columns(frame),
+    )
+
+
+def attribute_columns(table: pl.DataFrame) -> list[str]:
+    return [name for name in table.columns if name not in COLUMNS]
+
+
+def in_split(*splits: str) -> pl.Expr:
+    return pl.col("split").is_in(splits).fill_null(False)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    root: Path
+    table: pl.DataFrame
+    pairs: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=PAIR_COLUMNS))
+    split_name: str = "unofficial"
+    synthetic: bool = False
+    # Photos that were left out because they cannot be read, with the reason for each.
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+    # Photos whose box is empty or off the photo, and which are therefore used whole.
+    empty_boxes: tuple[str, ...] = ()
+    # The ids of the test photos as the source lists them, before any was left out.
+    listed_test_ids: tuple[int, ...] = ()
+
+    def rows(self, *splits: str) -> pl.DataFrame:
+        return self.table.filter(in_split(*splits))
+
+    def with_table(self, table: pl.DataFrame) -> Self:
+        """Keeps only the pairs whose photos are both still there."""
+        ids = table["id"].implode()
+        pairs = self.pairs.filter(pl.col("first").is_in(ids) & pl.col("second").is_in(ids))
+        return replace(self, table=table, pairs=pairs)
+
+    def split_sizes(self) -> dict[str, int]:
+        counts = dict(self.table["split"].value_counts().iter_rows())
+        return {split: counts[split] for split in SPLITS if split in counts}
+
+    def content_hash(self) -> str:
+        """Covers photos, labels, splits and pairs, but not where they are kept."""
+        return fingerprint(self.table.drop("image").write_csv(), self.pairs.write_csv())
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "synthetic": self.synthetic,
+            "split": self.split_name,
+            "sizes": self.split_sizes(),
+            "hash": self.content_hash(),
+            "empty_boxes": len(self.empty_boxes),
+            "unreadable": len(self.unreadable),
+            "unreadable_photos": dict(self.unreadable),
+        }

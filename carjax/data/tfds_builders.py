@@ -1,0 +1,86 @@
+"""TensorFlow Datasets builders, which pack a data set into a few ArrayRecord shards."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import tensorflow_datasets as tfds
+
+from carjax.data.photos import read_photo
+from carjax.data.table import LEVELS, Dataset
+from carjax.data.taxonomy import Taxonomy, class_name
+from carjax.errors import CarjaxError
+
+
+class Cars(tfds.core.GeneratorBasedBuilder):
+    """Each example is a row of carjax's table, with the photo's own bytes and a flat label.
+
+    A missing text is empty, a missing number is NaN, and a missing label is -1.
+    """
+
+    VERSION = tfds.core.Version("1.0.0")
+
+    def __init__(self, *, dataset: Dataset, data_dir: Path) -> None:
+        self._dataset, self._table = dataset, dataset.table.drop("digest")
+        self._taxonomy = Taxonomy.from_table(dataset.table)
+        self._deepest = next((v for v in LEVELS[::-1] if v in self._taxonomy.classes), None)
+        super().__init__(data_dir=data_dir, file_format="array_record")
+
+    def _info(self) -> tfds.core.DatasetInfo:
+        features = {
+            name: tfds.features.Text() if kind == pl.String else np.float64
+            for name, kind in self._table.schema.items()
+        }
+        classes = self._taxonomy.classes.get(self._deepest or "", [])
+        features["image"] = tfds.features.Image()
+        features["label"] = tfds.features.ClassLabel(names=map(class_name, classes))
+        facts = {
+            "name": self._dataset.name,
+            "split_name": self._dataset.split_name,
+            "synthetic": self._dataset.synthetic,
+            "unreadable": dict(self._dataset.unreadable),
+            "columns": self._table.columns,
+            "pairs": self._dataset.pairs.rows(),
+        }
+        return tfds.core.DatasetInfo(
+            builder=self,
+            features=tfds.features.FeaturesDict(features),
+            supervised_keys=("image", "label"),
+            metadata=tfds.core.MetadataDict(carjax=facts),
+        )
+
+    def _split_generators(self, dl_manager: Any) -> dict[str, Iterator[tuple[int, dict]]]:
+        labels = self._taxonomy.encode(self._table).get(self._deepest or "", -1)
+        table = self._table.with_columns(
+            pl.col(pl.String).fill_null(""),
+            pl.exclude(pl.String).cast(pl.Float64).fill_null(np.nan),
+            label=labels,
+        )
+        splits = table.partition_by("split", as_dict=True)
+        return {split: self._generate_examples(rows) for (split,), rows in splits.items()}
+
+    def _generate_examples(self, rows: pl.DataFrame) -> Iterator[tuple[int, dict]]:
+        for row in rows.iter_rows(named=True):
+            yield int(row["id"]), row | {"image": read_photo(row["image"])}
+
+
+class Compcars(Cars):
+    """The CompCars web set. Its verification pairs are in the metadata, by the examples' ids."""
+
+
+class StanfordCars(Cars):
+    """Stanford Cars-196, with labels in the official order."""
+
+
+def prepare(dataset: Dataset, folder: Path) -> Path:
+    """Writes the shards under `folder`, and returns the folder to give as `data.root`."""
+    kind = {"compcars": Compcars, "stanford_cars": StanfordCars}.get(dataset.name, Cars)
+    builder = kind(dataset=dataset, data_dir=folder.absolute())
+    if builder.is_prepared():
+        raise CarjaxError(f"{builder.data_dir} is prepared already. Choose another --output.")
+    builder.download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+    )
+    return Path(builder.data_dir)
