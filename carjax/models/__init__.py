@@ -1,0 +1,1 @@
+"""Backbones, their weights, and the heads on top of them."""

@@ -1,0 +1,111 @@
+"""A backbone: a chain of named stages from pixels to features, with their weights."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from carjax.data.pixels import Cropper
+from carjax.errors import CarjaxError
+from carjax.models.architecture import Architecture
+from carjax.models.dinov2 import Dinov2
+from carjax.models.precision import resolve_precision
+from carjax.models.resnet import ResNet
+from carjax.models.siglip import Siglip
+
+FAMILIES: dict[str, type[Architecture]] = {"siglip": Siglip, "dinov2": Dinov2, "resnet": ResNet}
+IMAGE_SIZES = range(16, 2049)
+
+# Stage name -> that stage's Flax variables ("params", and "batch_stats" if it has any).
+Weights = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """Everything about a backbone but its weights. It is saved with a model, as JSON."""
+
+    name: str
+    architecture: Architecture
+    image_size: int
+    mean: Sequence[float]
+    std: Sequence[float]
+    interpolation: str
+    precision: str = "float32"
+
+    @cached_property
+    def stages(self) -> dict[str, nn.Module]:
+        return self.architecture.stages(self.precision)
+
+    def configured(self, precision: str, image_size: int | None = None) -> Self:
+        if image_size is not None and image_size not in IMAGE_SIZES:
+            raise CarjaxError(f"model.image_size is from 16 to 2048 pixels, not {image_size}.")
+        precision = resolve_precision(precision, self.architecture.bfloat16_gains_on_cpu)
+        return replace(self, precision=precision, image_size=image_size or self.image_size)
+
+    def split(self, weights: Weights, last_frozen: str) -> tuple[Weights, Weights]:
+        """The weights of the frozen prefix, which ends with `last_frozen`, and of the rest."""
+        names = list(self.stages)
+        counts = {"none": 0, "all": len(names)} | {name: n for n, name in enumerate(names, 1)}
+        if last_frozen not in counts:
+            raise CarjaxError(f"model.frozen is one of {', '.join(counts)}; not {last_frozen!r}.")
+        count = counts[last_frozen]
+        if not jax.tree.leaves([weights[name] for name in names[count:]]):
+            count = len(names)
+        return {n: weights[n] for n in names[:count]}, {n: weights[n] for n in names[count:]}
+
+    def apply(self, weights: Weights, x: jax.Array) -> jax.Array:
+        """Runs the stages that `weights` holds. The first stage of all takes uint8 pixels."""
+        return self.run(weights, x, train=False)[0]
+
+    def run(self, weights: Weights, x: jax.Array, train: bool) -> tuple[jax.Array, Weights]:
+        """As `apply`, and also returns the weights with any new batch statistics."""
+        updated = {}
+        for position, (name, stage) in enumerate(self.stages.items()):
+            if name not in weights:
+                continue
+            if position == 0:
+                x = (x / 255 - jnp.array(self.mean)) / jnp.array(self.std)
+            x, statistics = stage.apply(weights[name], x, train, mutable=["batch_stats"])
+            updated[name] = {**weights[name], **statistics}
+        return x, updated
+
+    def initial_weights(self, key: jax.Array) -> Weights:
+        x, weights = jnp.zeros(self.pixels(1).shape), {}
+        for position, (name, stage) in enumerate(self.stages.items()):
+            x, weights[name] = stage.init_with_output(jax.random.fold_in(key, position), x, False)
+        return weights
+
+    def weight_shapes(self) -> Weights:
+        return jax.eval_shape(self.initial_weights, jax.random.key(0))
+
+    def feature_count(self, weights: Weights) -> int:
+        return jax.eval_shape(self.apply, weights, self.pixels(1)).shape[-1]
+
+    def cropper(self, margin: float) -> Cropper:
+        return Cropper(self.image_size, margin, self.interpolation)
+
+    def pixels(self, count: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((count, self.image_size, self.image_size, 3), jnp.uint8)
+
+    def to_json(self) -> dict[str, Any]:
+        family = next(name for name, kind in FAMILIES.items() if kind is type(self.architecture))
+        return {"family": family, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        fields = dict(saved)
+        fields["architecture"] = FAMILIES[fields.pop("family")](**fields["architecture"])
+        return cls(**fields)
+
+
+def weights_digest(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for array in jax.tree.leaves(weights):
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:32]

@@ -1,0 +1,134 @@
+"""Make > model > year as one probability tree: a softmax over its leaves, summed upward."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import polars as pl
+from ml_collections import ConfigDict
+
+from carjax.data.table import LEVELS
+from carjax.data.taxonomy import Taxonomy, class_name
+from carjax.errors import CarjaxError
+from carjax.models.heads.head import (
+    Arrays,
+    Head,
+    Score,
+    describe_ranking,
+    ranking,
+    ranking_scores,
+    set_loss,
+)
+
+STRUCTURES = ("tree", "flat", "independent")
+
+
+@dataclass(frozen=True)
+class Tree(Head):
+    """A leaf's logit is the sum of those of its make, model and year, so relatives share weights.
+
+    Two ablations: `flat` gives each leaf only a logit of its own, and `independent` gives each
+    level a softmax of its own, so that the levels may disagree.
+    """
+
+    leaves: Sequence[Sequence[str | None]]
+    structure: str = "tree"
+
+    @classmethod
+    def from_table(cls, name: str, table: pl.DataFrame, settings: ConfigDict) -> Self | None:
+        if settings.structure not in STRUCTURES:
+            raise CarjaxError(f"heads.{name}.structure is one of {', '.join(STRUCTURES)}.")
+        leaves = Taxonomy.from_table(table).leaves
+        return cls(name, leaves, settings.structure) if leaves else None
+
+    @cached_property
+    def taxonomy(self) -> Taxonomy:
+        return Taxonomy(tuple(map(tuple, self.leaves)))
+
+    @property
+    def width(self) -> int:
+        if self.structure == "flat":
+            return len(self.leaves)
+        return sum(map(len, self.taxonomy.classes.values()))
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return LEVELS
+
+    def encode(self, table: pl.DataFrame) -> Arrays:
+        return self.taxonomy.encode(table)
+
+    def loss(self, outputs: jax.Array, labels: Arrays, smoothing: float) -> jax.Array:
+        if self.structure == "independent":
+            return sum(
+                set_loss(logits, np.arange(logits.shape[-1]) == labels[level][:, None], smoothing)
+                for level, logits in self._by_level(outputs).items()
+            )
+        # A photo labelled only down to its model is any one of that model's leaves.
+        known = jnp.stack([label >= 0 for label in labels.values()]).any(0)
+        allowed = known[:, None]
+        for level, ancestors in self.taxonomy.ancestors.items():
+            allowed &= (labels[level][:, None] == ancestors) | (labels[level][:, None] < 0)
+        return set_loss(self.leaf_logits(outputs), allowed, smoothing)
+
+    def leaf_logits(self, outputs: jax.Array) -> jax.Array:
+        if self.structure == "flat":
+            return outputs
+        ancestors = self.taxonomy.ancestors
+        return sum(
+            jnp.where(ancestors[level] >= 0, logits[:, ancestors[level]], 0)
+            for level, logits in self._by_level(outputs).items()
+        )
+
+    def predict(self, outputs: jax.Array) -> Arrays:
+        leaf_logits = self.leaf_logits(outputs)
+        if self.structure == "independent":
+            ranked = {
+                level: ranking(jax.nn.softmax(logits), logits.argmax(-1))
+                for level, logits in self._by_level(outputs).items()
+            }
+        else:
+            ranked = self.rank_leaves(jax.nn.softmax(leaf_logits))
+        # A softmax always finds a winner. The best logit is low for a car like none of the leaves.
+        return ranked | {"familiarity": leaf_logits.max(-1) - leaf_logits.mean(-1)}
+
+    def rank_leaves(self, probabilities: jax.Array) -> Arrays:
+        """Each level answers with the best leaf's path, and gives its summed probability."""
+        best, ranked = probabilities.argmax(-1), {}
+        for level, ancestors in self.taxonomy.ancestors.items():
+            summed = jax.ops.segment_sum(probabilities.T, ancestors, ancestors.max() + 1).T
+            answer = jnp.asarray(ancestors)[best]
+            found = ranking(summed, answer)
+            # The best leaf may stop short of this level, as a model with no known year does.
+            ranked[level] = {
+                "classes": found["classes"].at[:, 0].set(answer),
+                "probabilities": found["probabilities"].at[:, 0].multiply(answer >= 0),
+            }
+        return ranked
+
+    def scores(self, predictions: Arrays, labels: Arrays) -> dict[str, Score]:
+        return {
+            name: score
+            for level in self.taxonomy.classes
+            for name, score in ranking_scores(level, predictions[level], labels[level]).items()
+        }
+
+    def describe(self, prediction: Arrays) -> dict[str, dict[str, Any]]:
+        answers = {v: describe_ranking(prediction[v], *names) for v, names in self._names.items()}
+        return {level: answer for level, answer in answers.items() if answer["label"]}
+
+    @cached_property
+    def _names(self) -> dict[str, tuple[list[str], list[str]]]:
+        return {
+            level: ([class_name(path[-1:]) for path in paths], list(map(class_name, paths)))
+            for level, paths in self.taxonomy.classes.items()
+        }
+
+    def _by_level(self, outputs: jax.Array) -> dict[str, jax.Array]:
+        classes = self.taxonomy.classes
+        ends = np.cumsum([len(paths) for paths in classes.values()])
+        return dict(zip(classes, jnp.split(outputs, ends[:-1], axis=-1), strict=True))

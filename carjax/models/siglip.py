@@ -1,0 +1,96 @@
+"""The image tower of SigLIP and SigLIP 2 (Zhai et al. 2023, Tschannen et al. 2025)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from carjax.models.layers import Linear, layer_norm
+from carjax.models.precision import product
+from carjax.models.transformer import Block, Mlp, Patches, attend, resize_positions
+
+
+@dataclass(frozen=True)
+class Siglip:
+    """The fields have the names and defaults of the checkpoint's `vision_config`."""
+
+    hidden_size: int = 768
+    intermediate_size: int = 3072
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 12
+    image_size: int = 224
+    patch_size: int = 16
+    layer_norm_eps: float = 1e-6
+
+    tuning_rate: ClassVar[float] = 0.02
+    bfloat16_gains_on_cpu: ClassVar[bool] = True
+    unused_tensors: ClassVar[str] = r"text_model\..*|logit_(scale|bias)"
+    checkpoint_names: ClassVar[tuple[tuple[str, str], ...]] = (
+        (r"^stem\.patches", "embeddings.patch_embedding"),
+        (r"^stem\.positions", "embeddings.position_embedding.weight"),
+        (r"^block_(\d+)\.(q|k|v|out)(uery|ey|alue)?\.", r"encoder.layers.\1.self_attn.\2_proj."),
+        (r"^block_(\d+)\.norm", r"encoder.layers.\1.layer_norm"),
+        (r"^block_(\d+)", r"encoder.layers.\1"),
+        (r"^pool\.post_layernorm", "post_layernorm"),
+        (r"^pool\.(in_proj|out_proj)", r"head.attention.\1"),
+        (r"^pool", "head"),
+        (r"^", "vision_model."),
+    )
+
+    @classmethod
+    def from_checkpoint(cls, config: Mapping[str, Any]) -> Self | None:
+        vision = config.get("vision_config", config)
+        is_siglip = config.get("model_type") in ("siglip", "siglip_vision_model")
+        if not is_siglip or vision.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
+            return None
+        return cls(**{f.name: vision.get(f.name, f.default) for f in fields(cls)})
+
+    def stages(self, precision: str) -> dict[str, nn.Module]:
+        heads, hidden = self.num_attention_heads, self.intermediate_size
+        blocks = {
+            f"block_{n}": Block(heads, hidden, self.layer_norm_eps, precision, tanh_gelu=True)
+            for n in range(self.num_hidden_layers)
+        }
+        return {"stem": Stem(self, precision), **blocks, "pool": AttentionPool(self, precision)}
+
+
+class Stem(nn.Module):
+    config: Siglip
+    precision: str
+
+    @nn.compact
+    def __call__(self, images: jax.Array, train: bool) -> jax.Array:
+        width, patch = self.config.hidden_size, self.config.patch_size
+        tokens = Patches(width, patch, self.precision, name="patches")(images)
+        shape = ((self.config.image_size // patch) ** 2, width)
+        positions = self.param("positions", nn.initializers.normal(0.02), shape)
+        return tokens + resize_positions(positions, tokens.shape[1])
+
+
+class AttentionPool(nn.Module):
+    """One learned query attends to all tokens."""
+
+    config: Siglip
+    precision: str
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array, train: bool) -> jax.Array:
+        config, width = self.config, self.config.hidden_size
+        tokens = layer_norm(config.layer_norm_eps, "post_layernorm")(tokens)
+        probe = self.param("probe", nn.initializers.normal(0.02), (1, 1, width))
+        weights = self.param("in_proj_weight", nn.initializers.lecun_normal(), (3 * width, width))
+        biases = self.param("in_proj_bias", nn.initializers.zeros, (3 * width,))
+        sources = (probe.repeat(len(tokens), axis=0), tokens, tokens)
+        query, key, value = (
+            product("nti,io->nto", source, weight.T, self.precision) + bias
+            for source, weight, bias in zip(
+                sources, jnp.split(weights, 3), jnp.split(biases, 3), strict=True
+            )
+        )
+        mixed = attend(query, key, value, config.num_attention_heads, self.precision)
+        pooled = Linear(width, self.precision, name="out_proj")(mixed[:, 0])
+        mlp = Mlp(config.intermediate_size, True, self.precision, name="mlp")
+        return pooled + mlp(layer_norm(config.layer_norm_eps, "layernorm")(pooled))

@@ -1,0 +1,107 @@
+"""The parts of a vision transformer that SigLIP and DINOv2 have in common."""
+
+import einops
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from carjax.models.layers import Linear, layer_norm
+from carjax.models.precision import product
+
+
+class Patches(nn.Module):
+    """A convolution whose stride is its size, computed as the faster matrix product."""
+
+    width: int
+    size: int
+    precision: str
+
+    @nn.compact
+    def __call__(self, images: jax.Array) -> jax.Array:
+        shape = (self.size, self.size, 3, self.width)
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
+        bias = self.param("bias", nn.initializers.zeros, (self.width,))
+        side = images.shape[1] // self.size * self.size
+        patches = einops.rearrange(
+            images[:, :side, :side], "n (h y) (w x) c -> n (h w) (y x c)", y=self.size, x=self.size
+        )
+        kernel = kernel.reshape(-1, self.width)
+        return product("npi,io->npo", patches, kernel, self.precision) + bias
+
+
+def resize_positions(positions: jax.Array, count: int) -> jax.Array:
+    """Resizes a square grid of position embeddings, given in rows, to `count` rows."""
+    if len(positions) == count:
+        return positions
+    old, new = round(len(positions) ** 0.5), round(count**0.5)
+    weights = _bicubic_weights(old, new)
+    grid = positions.reshape(old, old, -1)
+    resized = jnp.einsum("yh,xw,hwc->yxc", weights, weights, grid, precision="highest")
+    return resized.reshape(count, -1)
+
+
+def _bicubic_weights(old: int, new: int, a: float = -0.75) -> np.ndarray:
+    """PyTorch's bicubic kernel. `jax.image.resize` has a = -0.5 and treats the edges otherwise."""
+    centers = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+    taps = np.floor(centers).astype(int) + np.arange(-1, 3)
+    gap = np.abs(centers - taps)
+    near = ((a + 2) * gap - (a + 3)) * gap**2 + 1
+    far = a * (((gap - 5) * gap + 8) * gap - 4)
+    weights = np.zeros((new, old), np.float32)
+    rows = np.arange(new)[:, None]
+    np.add.at(weights, (rows, taps.clip(0, old - 1)), np.where(gap <= 1, near, far))
+    return weights
+
+
+def attend(
+    query: jax.Array, key: jax.Array, value: jax.Array, heads: int, precision: str
+) -> jax.Array:
+    query, key, value = (
+        einops.rearrange(x, "n t (h d) -> n h t d", h=heads) for x in (query, key, value)
+    )
+    logits = product("nhqd,nhkd->nhqk", query * query.shape[-1] ** -0.5, key, precision)
+    mixed = product("nhqk,nhkd->nhqd", nn.softmax(logits), value, precision)
+    return einops.rearrange(mixed, "n h t d -> n t (h d)")
+
+
+class Mlp(nn.Module):
+    hidden: int
+    tanh_gelu: bool
+    precision: str
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        hidden = Linear(self.hidden, self.precision, name="fc1")(x)
+        if self.tanh_gelu:
+            hidden = nn.gelu(hidden)
+        else:
+            hidden *= (1 + jax.lax.erf(hidden * 0.5**0.5)) / 2
+        return Linear(x.shape[-1], self.precision, name="fc2")(hidden)
+
+
+class Block(nn.Module):
+    heads: int
+    hidden: int
+    epsilon: float
+    precision: str
+    tanh_gelu: bool = False
+    layer_scale: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        width = x.shape[-1]
+
+        def scaled(branch: jax.Array, name: str) -> jax.Array:
+            if not self.layer_scale:
+                return branch
+            return branch * self.param(name, nn.initializers.ones, (width,))
+
+        normed = layer_norm(self.epsilon, "norm1")(x)
+        query, key, value = (
+            Linear(width, self.precision, name=name)(normed) for name in ("query", "key", "value")
+        )
+        mixed = attend(query, key, value, self.heads, self.precision)
+        x += scaled(Linear(width, self.precision, name="out")(mixed), "layer_scale1")
+        mlp = Mlp(self.hidden, self.tanh_gelu, self.precision, name="mlp")
+        return x + scaled(mlp(layer_norm(self.epsilon, "norm2")(x)), "layer_scale2")
