@@ -1,0 +1,1 @@
+"""The jitted evaluation loop, and what each task makes of its results."""

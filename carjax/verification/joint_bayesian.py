@@ -1,0 +1,81 @@
+"""Joint Bayesian (Chen et al. 2012): x = mu + e, with mu ~ N(0, B) a class and e ~ N(0, W) a row.
+
+The model is kept in the basis where W is the identity and B is diagonal. There the E step and
+the score are both elementwise, and a singular B is only a zero on the diagonal.
+"""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+
+from carjax.verification.statistics import ClassStatistics
+
+# Added to W, as a share of each dimension's total variance.
+RIDGE = 1e-5
+
+
+class Verifier(NamedTuple):
+    center: jax.Array
+    basis: jax.Array
+    ratios: jax.Array  # B's diagonal: variance between classes over variance within them.
+
+    def project(self, features: jax.Array) -> jax.Array:
+        return jnp.matmul(features - self.center, self.basis, precision="highest")
+
+    def smoothed(self, amount: jax.Array | float) -> Self:
+        """Adds `amount` W to B: new classes also differ in ways that a few known ones do not."""
+        return self._replace(ratios=self.ratios + amount * self.basis.any(axis=0))
+
+    def score(self, first: jax.Array, second: jax.Array) -> jax.Array:
+        """The log-likelihood ratio of one class against two, for projected rows side by side."""
+        shared = (first * second * self._shared_weights()).sum(-1)
+        return shared + (self._own_terms(first) + self._own_terms(second))
+
+    def score_all(self, first: jax.Array, second: jax.Array) -> jax.Array:
+        """As `score`, for every row of `first` against every row of `second`."""
+        shared = jnp.matmul(first * self._shared_weights(), second.T, precision="highest")
+        return shared + (self._own_terms(first)[:, None] + self._own_terms(second))
+
+    def _shared_weights(self) -> jax.Array:
+        return self.ratios / (1 + 2 * self.ratios)
+
+    def _own_terms(self, projected: jax.Array) -> jax.Array:
+        weights = self._shared_weights() * self.ratios / (2 + 2 * self.ratios)
+        constant = jnp.sum(jnp.log1p(self.ratios) - jnp.log1p(2 * self.ratios) / 2)
+        return constant / 2 - (projected**2 * weights).sum(-1)
+
+
+def fit(statistics: ClassStatistics, axes: jax.Array, rounds: int, exact: bool) -> Verifier:
+    """Fits by EM in the span of `axes`. The paper's inexact update drops the posterior variance."""
+    reduced = statistics.along(axes)
+    variances = jnp.diag(reduced.covariance())
+    ridge = jnp.where(variances > 0, RIDGE * variances, 1)
+    counts = statistics.counts[:, None]
+    present = counts > 0
+    rows, classes = counts.sum(), present.sum()
+
+    def improve(_: int, model: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        basis, ratios = model
+        local = reduced.along(basis)
+        variance = present * ratios / (1 + counts * ratios)
+        posterior = counts * variance * local.means
+        gaps = local.means - posterior
+        between = posterior.T @ posterior + exact * jnp.diag(variance.sum(0))
+        within = local.scatter + gaps.T @ (counts * gaps)
+        within += exact * jnp.diag((counts * variance).sum(0))
+        turn, ratios = _diagonalize(between / classes, within / rows + (basis.T * ridge) @ basis)
+        return basis @ turn, ratios
+
+    between = reduced.means.T @ reduced.means / classes
+    within = reduced.scatter / jnp.maximum(rows - classes, 1) + jnp.diag(ridge)
+    basis, ratios = jax.lax.fori_loop(0, rounds, improve, _diagonalize(between, within))
+    return Verifier(statistics.center, axes @ basis, ratios)
+
+
+def _diagonalize(between: jax.Array, within: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """V and ratios with V'WV = I and V'BV = diag(ratios)."""
+    whitening = solve_triangular(jnp.linalg.cholesky(within), jnp.eye(len(within)), lower=True)
+    ratios, rotation = jnp.linalg.eigh(whitening @ between @ whitening.T)
+    return whitening.T @ rotation, jnp.maximum(ratios, 0)
