@@ -1,0 +1,47 @@
+"""The `carjax` command. Heavy imports wait until a command runs, so that `--help` is instant."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from carjax.cli.arguments import parse
+from carjax.errors import CarjaxError
+
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(sys.argv[1:] if argv is None else argv)
+    try:
+        _set_up(arguments.plugin)
+        module, function = arguments.handler.split(":")
+        return getattr(import_module(f"carjax.cli.{module}"), function)(arguments) or 0
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (CarjaxError, OSError) as error:
+        print(f"carjax: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("carjax: interrupted. The same command goes on from here.", file=sys.stderr)
+        return INTERRUPTED
+
+
+def _set_up(plugins: list[str]) -> None:
+    from carjax.progress import show_progress
+    from carjax.storage import cache_folder
+
+    show_progress()
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    # JAX reads these when it is first imported.
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("compiled")))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    if plugins:
+        sys.path.append(os.curdir)
+    for plugin in plugins:
+        try:
+            import_module(plugin)
+        except ModuleNotFoundError as error:
+            raise CarjaxError(f"--plugin {plugin}: {error}.") from error

@@ -1,0 +1,35 @@
+"""Tables on the terminal."""
+
+import sys
+from typing import TYPE_CHECKING
+
+import rich.box
+import rich.console
+import rich.table
+
+from carjax.report.tables import Table, result_tables
+
+if TYPE_CHECKING:
+    from carjax.experiment.run_folder import Run
+
+UNBOUNDED_WIDTH = 10_000
+
+
+def print_table(table: Table) -> None:
+    shown = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False)
+    for n, heading in enumerate(table.headings):
+        shown.add_column(heading, justify="right" if n else "left", overflow="fold")
+    for row in table.rows:
+        shown.add_row(*row)
+    width = None if sys.stdout.isatty() else UNBOUNDED_WIDTH
+    console = rich.console.Console(markup=False, emoji=False, highlight=False, width=width)
+    console.print(table.title, style="bold", end="")
+    console.print(shown)
+
+
+def print_run(run: "Run") -> None:
+    for table in result_tables(run.metrics):
+        print_table(table)
+    if notice := run.dataset.get("notice"):
+        print(notice)
+    print(f"The results are in {run.workdir}")

@@ -1,0 +1,102 @@
+"""Tests a saved model on a data set, which need not be the one that it was trained on."""
+
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from ml_collections import ConfigDict
+
+from carjax.config import load_config
+from carjax.config.checks import check
+from carjax.data.loading import load_dataset
+from carjax.data.splits import set_models_aside
+from carjax.data.table import TEST, TRAIN, VAL, VERIFICATION_TRAIN, Dataset, in_split
+from carjax.devices import Devices, on_lead
+from carjax.errors import CarjaxError
+from carjax.evaluation.examiner import Examiner
+from carjax.evaluation.loop import Passes
+from carjax.evaluation.roles import Roles
+from carjax.experiment.results import describe_data, plan_verification, write_results
+from carjax.experiment.run_folder import METRICS, Run, claim, default_workdir, locked
+from carjax.experiment.train import TRAINED_PHOTOS
+from carjax.inference.saved import SavedModel
+from carjax.models.backbone import weights_digest
+from carjax.models.heads.tree import Tree
+from carjax.models.network import Network
+from carjax.progress import show_progress
+from carjax.training.feature_cache import cached_features
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    run: str | os.PathLike[str],
+    config: ConfigDict | str,
+    workdir: str | os.PathLike[str] | None = None,
+) -> Run:
+    """The config says what to test on. The network and its preprocessing are the run's own."""
+    config = load_config(config) if isinstance(config, str) else config
+    check(config)
+    show_progress()
+    run = Path(run).expanduser()
+    model = SavedModel.load(run)
+    digest = weights_digest(model.variables._asdict())
+    workdir = Path(workdir or default_workdir(config, "eval", digest[:8])).expanduser().absolute()
+    dataset = _test_data(config, model.network, run / TRAINED_PHOTOS)
+    describe_data(dataset)
+    if (workdir / "checkpoints").exists():
+        raise CarjaxError(f"{workdir} holds a training run. Give the evaluation its own --workdir.")
+    with locked(workdir):
+        identity = {"data": dataset.content_hash(), "model weights": digest}
+        claim(workdir, config, identity, model.network.backbone.precision)
+        if not (workdir / METRICS).exists():
+            _test(model, dataset, config, workdir)
+    return Run.read(workdir)
+
+
+def _test_data(config: ConfigDict, network: Network, trained_photos: Path) -> Dataset:
+    dataset = load_dataset(config.data)
+    if config.data.set_aside:
+        dataset = set_models_aside(dataset, config.data.set_aside, config.data.split_seed)
+    table = dataset.table
+    if TEST not in table["split"]:
+        log.info("The data has no test split, so every photo not trained on is tested.")
+        trained = np.load(trained_photos).astype(str) if trained_photos.exists() else []
+        new = in_split(TRAIN, VAL) & ~pl.col("digest").is_in(list(trained))
+        table = table.with_columns(split=pl.when(new).then(pl.lit(TEST)).otherwise("split"))
+    table = table.remove(in_split(TRAIN, VAL))
+    for tree in (head for head in network.heads.values() if isinstance(head, Tree)):
+        if "model" in tree.taxonomy.classes:
+            unknown = tree.encode(table)["model"] >= len(tree.taxonomy.classes["model"])
+            strangers = table.filter(pl.Series(unknown), in_split(TEST))["id"]
+            if len(strangers) and config.eval.known_models_only:
+                log.info("Test photos left out, as their models are unknown: %d.", len(strangers))
+                table = table.remove(pl.col("id").is_in(strangers.implode()))
+                dataset = replace(dataset, split_name="unofficial")
+            elif len(strangers):
+                log.warning(
+                    "%d test photos are of models that the run does not know, and count as wrong."
+                    " --config.eval.known_models_only=true leaves them out.",
+                    len(strangers),
+                )
+    if table.is_empty():
+        raise CarjaxError(f"{dataset.root} has no photo to test: none is both new and of use.")
+    return dataset.with_table(table)
+
+
+def _test(model: SavedModel, dataset: Dataset, config: ConfigDict, workdir: Path) -> None:
+    backbone, weights = model.network.backbone, model.variables.backbone
+    passes = Passes.for_config(config, Devices.dividing())
+    verification = None
+    if VERIFICATION_TRAIN in dataset.table["split"]:
+        verification, _ = plan_verification(dataset, config, False, backbone.feature_count(weights))
+    features = cached_features(
+        backbone, weights, backbone.cropper(model.margin), dataset.table, passes
+    )
+    roles = Roles.of(dataset.table, config.data.split_seed)
+    examiner = Examiner(model.network, dataset, roles, verification, features, passes)
+    results = examiner.test(passes.devices.replicate(model.variables._replace(backbone={})))
+    on_lead(lambda: write_results(workdir, dataset, model.network, results, [], lean=False))

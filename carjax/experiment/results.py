@@ -1,0 +1,118 @@
+"""What a run says about its data, and the files of results that it leaves."""
+
+import logging
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import polars as pl
+from ml_collections import ConfigDict
+
+from carjax.data.sources import SYNTHETIC_NOTICE, stanford
+from carjax.data.table import LEVELS, TEST, TRAIN, VAL, Dataset, in_split
+from carjax.evaluation.examiner import TestResults
+from carjax.evaluation.verification import NoVerifier, Verification
+from carjax.experiment.run_folder import METRICS
+from carjax.models.network import Network
+from carjax.report.page import write_report
+from carjax.report.tables import write_csv
+from carjax.storage import write_json, written_whole
+
+log = logging.getLogger(__name__)
+
+
+def describe_data(dataset: Dataset) -> None:
+    sizes = ", ".join(f"{count:,} {split}" for split, count in dataset.split_sizes().items())
+    log.info("Data: %s, %s split: %s.", dataset.name, dataset.split_name, sizes)
+    trained = dataset.rows(TRAIN, VAL)["digest"].implode()
+    if copies := dataset.rows(TEST)["digest"].is_in(trained).sum():
+        log.warning(
+            "Test photos that are copies of training photos: %d. See `carjax audit`.", copies
+        )
+
+
+def plan_verification(
+    dataset: Dataset, config: ConfigDict, tuned: bool, dimensions: int
+) -> tuple[Verification | None, str | None]:
+    """The plan, or the reason why there is none."""
+    try:
+        verification = Verification.plan(dataset, config, tuned, dimensions)
+    except NoVerifier as reason:
+        log.info("Skipped verification: %s.", reason)
+        return None, str(reason)
+    tested = verification.problem.test.pairs
+    if not tested:
+        log.info("Skipped the verification test: the data has no pairs. data.set_aside makes some.")
+    elif "easy" not in tested:
+        log.info("Skipped the easy pairs: there are none, as they need viewpoints.")
+    return verification, None
+
+
+def write_results(
+    workdir: Path,
+    dataset: Dataset,
+    network: Network,
+    results: TestResults,
+    history: list[dict[str, float]],
+    lean: bool,
+) -> None:
+    """metrics.json comes last, since it marks the run as finished."""
+    validated = {k: v for k, v in (history[-1] if history else {}).items() if k.startswith("val/")}
+    notice = {"notice": SYNTHETIC_NOTICE} if dataset.synthetic else {}
+    summary: dict[str, Any] = {
+        "dataset": dataset.summary() | notice,
+        "metrics": validated | results.metrics,
+        "history": history,
+        "backbone": network.backbone.name,
+        "precision": network.backbone.precision,
+        "hardware": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
+        "versions": {package: version(package) for package in ("jax", "flax")},
+    }
+    if results.verification:
+        summary["verifier"] = {"pca_size": int(results.verification.pca_size)}
+    predictions = _predictions(dataset, network, results)
+    if (
+        dataset.name == stanford.NAME
+        and len(predictions)
+        and not dataset.rows(TEST)["model"].count()
+    ):
+        _write_submission(workdir / "submission.txt", dataset, predictions)
+    if not lean:
+        write_csv(workdir / "predictions.csv", predictions.drop("id"))
+        write_report(workdir / "report.html", summary)
+    write_json(workdir / METRICS, summary)
+
+
+def _predictions(dataset: Dataset, network: Network, results: TestResults) -> pl.DataFrame:
+    """A row for each test photo, with each label beside what was predicted for it."""
+    table = dataset.table[results.rows].with_row_index("place").filter(in_split(TEST))
+    columns = [table["id"], table["image"].str.strip_prefix(f"{dataset.root}/")]
+    for name, head in network.heads.items():
+        answers = [
+            head.describe(jax.tree.map(lambda array, n=place: array[n], results.predictions[name]))
+            for place in table["place"]
+        ]
+        for label in dict.fromkeys(label for answer in answers for label in answer):
+            columns += [table[label]] if label in table.columns else []
+            given = [answer.get(label, {}) for answer in answers]
+            predicted = [answer.get("label", answer.get("value")) for answer in given]
+            columns.append(pl.Series(f"predicted_{label}", predicted))
+            if head.has_logits:
+                probabilities = [answer.get("probability") for answer in given]
+                columns.append(pl.Series(f"{label}_probability", probabilities))
+    return pl.DataFrame(columns)
+
+
+def _write_submission(path: Path, dataset: Dataset, predictions: pl.DataFrame) -> None:
+    """The devkit's format: line M holds the class number of test annotation M."""
+    ranks = dataset.rows(TRAIN, VAL).select(*LEVELS, "class_rank").unique(LEVELS)
+    answers = predictions.select("id", **{level: f"predicted_{level}" for level in LEVELS})
+    answers = answers.join(ranks, LEVELS, "left")
+    # A photo that was left out keeps its line, or every later answer would be another photo's.
+    listed = pl.DataFrame({"id": dataset.listed_test_ids})
+    lines = listed.join(answers, "id", "left", maintain_order="left")["class_rank"].fill_null(1)
+    with written_whole(path) as draft:
+        np.savetxt(draft, lines, "%d")
+    log.info("The test photos have no labels, so there is no accuracy. Wrote %s.", path)

@@ -1,0 +1,135 @@
+"""The main job: from a config to a trained, tested and saved model."""
+
+import logging
+import os
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+from tensorboardX import SummaryWriter
+
+from carjax.config import load_config
+from carjax.config.checks import check
+from carjax.data.loading import load_dataset, with_splits
+from carjax.data.table import TRAIN, VAL, Dataset
+from carjax.devices import Devices, is_lead, on_lead
+from carjax.errors import CarjaxError
+from carjax.evaluation.loop import Passes
+from carjax.evaluation.roles import Roles
+from carjax.experiment.results import describe_data, plan_verification, write_results
+from carjax.experiment.run_folder import METRICS, Run, claim, default_workdir, locked
+from carjax.experiment.trainer import Trainer, calibration_of
+from carjax.inference.saved import SavedModel
+from carjax.models.backbone import Backbone, Weights, weights_digest
+from carjax.models.heads import build_heads
+from carjax.models.network import Network
+from carjax.models.pretrained import UNTRAINED, load_backbone
+from carjax.progress import show_progress
+from carjax.storage import remove
+from carjax.training.checkpoints import Checkpoints
+from carjax.training.loop import Loop
+
+log = logging.getLogger(__name__)
+
+TRAINED_PHOTOS = "trained_photos.npy"
+
+
+def train(
+    config: ConfigDict | str, workdir: str | os.PathLike[str] | None = None, lean: bool = False
+) -> Run:
+    """Trains, or resumes, or returns the results of a run that is already finished.
+
+    Args:
+      config: a config, or the name of one as for `--config`.
+      workdir: the run's folder. By default one under `runs/`, named by the config.
+      lean: keep only the config, the metrics and the trained weights, as a sweep's points do.
+    """
+    config = load_config(config) if isinstance(config, str) else config
+    check(config)
+    show_progress()
+    workdir = Path(workdir or default_workdir(config)).expanduser().absolute()
+    dataset = with_splits(load_dataset(config.data), config.data)
+    if dataset.rows(TRAIN).is_empty():
+        raise CarjaxError(f"There are no training photos in {dataset.root}.")
+    describe_data(dataset)
+    heads = build_heads(config.heads, dataset.rows(TRAIN, VAL))
+    backbone, weights = _starting_backbone(config)
+    backbone.split(weights, config.model.frozen)  # Refuses a wrong name before the folder is made.
+    identity = {"data": dataset.content_hash(), "backbone weights": weights_digest(weights)}
+    with locked(workdir):
+        precision = claim(workdir, config, identity, backbone.precision)
+        if (workdir / METRICS).exists():
+            log.info("The run in %s is already finished.", workdir)
+        else:
+            log.info("Training in %s, on %s at %s.", workdir, backbone.name, precision)
+            network = Network(replace(backbone, precision=precision), heads)
+            _train_and_test(config, workdir, dataset, network, weights, lean)
+    return Run.read(workdir)
+
+
+def _starting_backbone(config: ConfigDict) -> tuple[Backbone, Weights]:
+    if config.init_from:
+        earlier = SavedModel.load(Path(config.init_from).expanduser())
+        backbone, weights = earlier.network.backbone, earlier.variables.backbone
+        log.info("Starting from the backbone of %s, with new heads.", config.init_from)
+    else:
+        backbone, weights = load_backbone(
+            config.model.backbone, config.seed, config.model.pretrained
+        )
+    return backbone.configured(config.model.precision, config.model.image_size), weights
+
+
+def _train_and_test(
+    config: ConfigDict,
+    workdir: Path,
+    dataset: Dataset,
+    network: Network,
+    weights: Weights,
+    lean: bool,
+) -> None:
+    devices = Devices.dividing(config.train.batch_size // config.train.accumulate)
+    passes, roles = (
+        Passes.for_config(config, devices),
+        Roles.of(dataset.table, config.data.split_seed),
+    )
+    frozen, tuned = network.backbone.split(weights, config.model.frozen)
+    size = network.backbone.feature_count(weights)
+    verification, why_no_verifier = plan_verification(dataset, config, bool(tuned), size)
+    trainer = Trainer(config, dataset, roles, network, weights, verification, passes)
+    checkpoints = Checkpoints(workdir / "checkpoints")
+    events = SummaryWriter(
+        workdir, purge_step=checkpoints.step + 1, write_to_disk=is_lead() and not lean
+    )
+    with closing(events):
+        loop = Loop(devices, checkpoints, events, passes.workers, {"history": []})
+        variables = trainer.train(loop)
+        results = trainer.examiner.test(variables)
+        for name, value in results.metrics.items():
+            if not name.startswith("val/"):
+                events.add_scalar(name, value, checkpoints.step)
+    variables, verified = jax.device_get(variables), results.verification
+    model = SavedModel(
+        network,
+        variables._replace(backbone=frozen | variables.backbone),
+        config.data.margin,
+        calibration_of(loop).familiar_from,
+        verified.verifier if verified else None,
+        verification.decision(verified) if verification and verified else None,
+        why_no_verifier,
+        {"dataset": dataset.name, "synthetic": dataset.synthetic, "crop": config.data.crop},
+    )
+    published = config.model.pretrained and not (
+        config.init_from or network.backbone.name in UNTRAINED
+    )
+
+    def write() -> None:
+        model.save(workdir / "model", frozen if lean and published else None)
+        np.save(workdir / TRAINED_PHOTOS, dataset.rows(TRAIN, VAL)["digest"].to_numpy().astype("S"))
+        write_results(workdir, dataset, network, results, loop.notes["history"], lean)
+        if lean:
+            remove(workdir / "checkpoints")
+
+    on_lead(write)

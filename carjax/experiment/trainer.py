@@ -1,0 +1,172 @@
+"""Takes a network through the phases of its training, from wherever the last launch stopped."""
+
+import logging
+from dataclasses import asdict, dataclass
+from functools import cached_property
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from carjax.data.augmentation import Augmentation
+from carjax.data.batches import Inputs, Photos, TrainingOrder, steps_per_epoch
+from carjax.data.splits import class_numbers, model_numbers
+from carjax.data.table import Dataset
+from carjax.evaluation.calibration import sharpened
+from carjax.evaluation.examiner import Calibration, Examiner
+from carjax.evaluation.loop import Passes
+from carjax.evaluation.roles import Role, Roles
+from carjax.evaluation.verification import Verification
+from carjax.models.backbone import Weights
+from carjax.models.heads import head_settings
+from carjax.models.network import Network, Variables, unit_length
+from carjax.models.scaler import Scaler
+from carjax.training.feature_cache import Features, cached_features
+from carjax.training.loop import Feed, Loop
+from carjax.training.optimizer import make_optimizer
+from carjax.training.state import State
+from carjax.training.step import Targets, Update
+
+log = logging.getLogger(__name__)
+
+SCALER_PHOTOS = 20_000
+
+
+@dataclass(frozen=True)
+class Phase:
+    title: str
+    role: Role
+    epochs: int
+    heads_only: bool = False
+    validates: bool = False
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """A backbone split at the end of its frozen stages, and what a step is fed."""
+
+    inputs: Inputs
+    frozen: Weights  # On the devices. Empty if `inputs` are already its output.
+    tuned: Weights
+    augmentation: Augmentation
+
+
+@dataclass
+class Trainer:
+    config: ConfigDict
+    dataset: Dataset
+    roles: Roles
+    network: Network
+    weights: Weights
+    verification: Verification | None
+    passes: Passes
+
+    def train(self, loop: Loop) -> Variables:
+        """Returns the calibrated variables, less the stages whose output is cached."""
+        if resumed := loop.checkpoints.step:
+            log.info("Found a checkpoint: resuming from step %d.", resumed)
+        start, probed = 0, None
+        for phase in self._phases():
+            batches = steps_per_epoch(len(phase.role.rows), self.config.train.batch_size)
+            steps = range(start, start := start + phase.epochs * batches)
+            if resumed > steps.stop:
+                continue
+            state = self._run(phase, steps, loop, probed, resumed)
+            probed = jax.device_get(state.variables({})) if phase.heads_only else None
+        variables = state.variables(self.prefix.frozen)
+        heads = sharpened(jax.device_get(variables.heads), calibration_of(loop).sharpness)
+        return variables._replace(heads=self.passes.devices.replicate(heads))
+
+    @cached_property
+    def prefix(self) -> Prefix:
+        changes = {name: value for name, value in self.config.augment.items() if name != "flip"}
+        return self._prefix(
+            self.config.model.frozen, Augmentation(**changes), self.config.augment.flip
+        )
+
+    @cached_property
+    def examiner(self) -> Examiner:
+        inputs = self.prefix.inputs
+        return Examiner(
+            self.network, self.dataset, self.roles, self.verification, inputs, self.passes
+        )
+
+    def _phases(self) -> list[Phase]:
+        settings = self.config.train
+        rounds = [("Training", self.roles.train, True)]
+        if settings.refit and len(self.roles.val.rows):
+            rounds.append(("Refitting", self.roles.final(), False))
+        phases = []
+        for title, role, validates in rounds:
+            if settings.probe_epochs:
+                phases.append(Phase("Probing", role, settings.probe_epochs, heads_only=True))
+            phases.append(Phase(title, role, settings.epochs, validates=validates))
+        return phases
+
+    def _prefix(self, last_frozen: str, augmentation: Augmentation, flip: bool) -> Prefix:
+        backbone, table = self.network.backbone, self.dataset.table
+        frozen, tuned = backbone.split(self.weights, last_frozen)
+        cropper = backbone.cropper(self.config.data.margin)
+        if augmentation or not frozen:
+            frozen = self.passes.devices.replicate(frozen)
+            return Prefix(Photos(table, cropper), frozen, tuned, augmentation)
+        flipped = self.roles.final().rows if flip else None
+        features = cached_features(backbone, frozen, cropper, table, self.passes, flipped)
+        return Prefix(features, {}, tuned, augmentation)
+
+    def _run(
+        self, phase: Phase, steps: range, loop: Loop, probed: Variables | None, resumed: int
+    ) -> State:
+        config, table, rows = self.config, self.dataset.table, phase.role.rows
+        flip = config.augment.flip and not phase.heads_only
+        prefix = self._prefix("all", Augmentation(), False) if phase.heads_only else self.prefix
+        models = np.full(len(table), -1)
+        models[rows] = model_numbers(table[rows])
+        optimizer = make_optimizer(config.train, self.network.backbone, len(steps))
+        update = Update(self.network, optimizer, config, prefix.augmentation, len(rows))
+        start = probed or self._fresh_heads(prefix, rows)
+        state = jax.jit(update.initial_state, static_argnums=3)(
+            prefix.tuned, start.scalers, start.heads, int(models.max()) + 1
+        )
+        if resumed > steps.start:
+            state, loop.notes = loop.checkpoints.restore(state, self.passes.devices)
+        else:
+            state = self.passes.devices.replicate(state)
+        classes = class_numbers(table[rows]) if config.train.balanced else None
+        feed = Feed(
+            prefix.inputs,
+            Targets(phase.role.labels(self.network, table, np.arange(len(table))), models),
+            TrainingOrder(rows, config.train.batch_size, config.seed, flip, classes),
+            len(table) if isinstance(prefix.inputs, Features) else None,
+        )
+
+        def validate(state: State) -> dict[str, float]:
+            metrics, calibration = self.examiner.validate(state.variables(prefix.frozen))
+            loop.notes["calibration"] = asdict(calibration)
+            return metrics
+
+        validation = validate if phase.validates else None
+        return loop.run(phase.title, steps, update, state, prefix.frozen, feed, validation)
+
+    def _fresh_heads(self, prefix: Prefix, rows: np.ndarray) -> Variables:
+        size = self.network.backbone.feature_count(self.weights)
+        heads = {name: head.initial_parameters(size) for name, head in self.network.heads.items()}
+        if prefix.tuned:
+            return Variables({}, dict.fromkeys(heads, Scaler.plain(size)), heads)
+        rows = rows[:: len(rows) // SCALER_PHOTOS + 1]
+        features = prefix.inputs
+        if not isinstance(features, Features):
+            features = self._prefix("all", Augmentation(), False).inputs
+        embeddings, table = np.asarray(unit_length(features[rows])), self.dataset.table[rows]
+        unwhitened = Scaler.fitted(embeddings)
+        scalers = {
+            name: Scaler.fitted(embeddings, class_numbers(table, head.columns))
+            if head_settings(self.config.heads, name).whiten
+            else unwhitened
+            for name, head in self.network.heads.items()
+        }
+        return Variables({}, scalers, heads)
+
+
+def calibration_of(loop: Loop) -> Calibration:
+    return Calibration(**loop.notes.get("calibration", {}))

@@ -1,0 +1,136 @@
+"""The training loop: one phase of a run, from any step to its end."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+from tensorboardX import SummaryWriter
+
+from carjax.data.batches import Inputs, TrainingOrder, prefetched, steps_per_epoch
+from carjax.devices import Devices, on_any_host, own_share
+from carjax.errors import CarjaxError
+from carjax.models.backbone import Weights
+from carjax.progress import progress_bar
+from carjax.training.checkpoints import Checkpoints
+from carjax.training.state import State
+from carjax.training.step import Batch, Losses, Targets, Update
+
+log = logging.getLogger(__name__)
+
+# Heads start at chance, where the loss is near ten.
+DIVERGED_LOSS = 1e4
+# Hosts agree on whether a checkpoint is due, which makes them wait, only this often.
+STEPS_BETWEEN_CLOCK_CHECKS = 10
+
+
+@dataclass(frozen=True)
+class Feed:
+    """The batches of one phase. `targets` has a row for each row of the table."""
+
+    inputs: Inputs
+    targets: Targets
+    order: TrainingOrder
+    # Cached features hold a row's flipped view this far on. Pixels are flipped in the step.
+    flipped_offset: int | None
+
+    def load(self, step: int) -> Batch:
+        rows, flipped = map(own_share, self.order.batch(step))
+        targets = jax.tree.map(lambda array: array[rows], self.targets)
+        if self.flipped_offset is None:
+            return Batch(self.inputs[rows], flipped, targets)
+        return Batch(self.inputs[rows + self.flipped_offset * flipped], None, targets)
+
+
+@dataclass
+class Loop:
+    """What the phases of a run share. `notes` is saved with each checkpoint."""
+
+    devices: Devices
+    checkpoints: Checkpoints
+    events: SummaryWriter
+    workers: int
+    notes: dict[str, Any]
+
+    def run(
+        self,
+        title: str,
+        steps: range,
+        update: Update,
+        state: State,
+        frozen: Weights,
+        feed: Feed,
+        validate: Callable[[State], dict[str, float]] | None,
+    ) -> State:
+        """`steps` are counted over the whole run, and `state.step` from the start of the phase."""
+        config, done = update.config, int(state.step)
+        epoch_steps = steps_per_epoch(update.photos, config.train.batch_size)
+        step_once = jax.jit(update, donate_argnums=0, out_shardings=self.devices.everywhere)
+        batches = prefetched(feed.load, range(done, len(steps)), self.workers)
+        pending: list[Losses] = []
+        saved_at = time.monotonic()
+        with progress_bar(title, len(steps), "step", done) as bar:
+            for count, batch in enumerate(batches, done + 1):
+                state, losses = step_once(state, frozen, self.devices.split(batch))
+                step = steps.start + count
+                if pending:  # The step before this one, so that the device is not kept waiting.
+                    bar.set_postfix(
+                        loss=f"{self._record(pending.pop(), step - 1):.3f}", refresh=False
+                    )
+                pending.append(losses)
+                bar.update()
+                validates = count == len(steps) or (
+                    validate is not None and count % (config.eval.every * epoch_steps) == 0
+                )
+                if validates or _checkpoint_is_due(config, count, saved_at):
+                    self._record(pending.pop(), step)
+                    if not _is_finite(state):
+                        raise self._diverged(step, "the weights are not finite")
+                    if validates and validate:
+                        self._note_validation(step, count // epoch_steps, validate(state))
+                    self.checkpoints.save(step, state, self.notes)
+                    self.events.flush()
+                    saved_at = time.monotonic()
+        return state
+
+    def _record(self, losses: Losses, step: int) -> float:
+        values = {name: float(loss) for name, loss in losses.items()}
+        total = sum(values.values())
+        if not total < DIVERGED_LOSS:
+            raise self._diverged(step, f"the loss is {total:.3g}")
+        if step % STEPS_BETWEEN_CLOCK_CHECKS == 0 or step == 1:
+            self.events.add_scalar("train/loss", total, step)
+            for name, value in values.items():
+                self.events.add_scalar(f"train/loss/{name}", value, step)
+        return total
+
+    def _note_validation(self, step: int, epoch: int, metrics: dict[str, float]) -> None:
+        self.notes["history"].append({"step": step, "epoch": epoch, **metrics})
+        for name, value in metrics.items():
+            self.events.add_scalar(name, value, step)
+        shown = [n for n in metrics if n.endswith(("/top1", "medium/joint_bayesian/eer"))]
+        if shown:
+            log.info("Epoch %d: %s", epoch, ", ".join(f"{n} {metrics[n]:.3f}" for n in shown))
+
+    def _diverged(self, step: int, sign: str) -> CarjaxError:
+        kept = self.checkpoints.step
+        return CarjaxError(
+            f"Training diverged at step {step}: {sign}. "
+            + (f"The last good checkpoint, of step {kept}, is kept. " if kept else "")
+            + "Lower train.learning_rate, in a new workdir."
+        )
+
+
+def _checkpoint_is_due(config: ConfigDict, count: int, saved_at: float) -> bool:
+    if jax.process_count() > 1 and count % STEPS_BETWEEN_CLOCK_CHECKS:
+        return False
+    return bool(on_any_host(time.monotonic() - saved_at >= 60 * config.train.checkpoint_minutes))
+
+
+@jax.jit
+def _is_finite(state: State) -> jax.Array:
+    return jnp.stack([jnp.isfinite(array).all() for array in jax.tree.leaves(state)]).all()
