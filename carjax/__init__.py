@@ -1,27 +1,25 @@
 """carjax: fine-grained car recognition and verification in JAX."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from carjax.errors import CarjaxError
-
-if TYPE_CHECKING:
-    from carjax.config import load_config
-    from carjax.experiment.evaluate import evaluate
-    from carjax.experiment.train import train
-    from carjax.inference.recognizer import load
-    from carjax.verification.estimator import JointBayesian
-
-__all__ = ["CarjaxError", "JointBayesian", "evaluate", "load", "load_config", "train"]
-
-# Imported on first use, so that `carjax --help` does not wait for JAX.
+# Each name is imported on first use, so that `carjax --help` does not wait for JAX.
 _MODULES = {
+    "CarjaxError": "errors",
     "JointBayesian": "verification.estimator",
+    "audit": "experiment.audit",
+    "draw": "inference.drawing",
     "evaluate": "experiment.evaluate",
+    "grid": "experiment.sweep",
     "load": "inference.recognizer",
     "load_config": "config",
+    "register_backbone": "models.catalog",
+    "register_head": "models.heads",
+    "register_source": "data.sources",
+    "sweep": "experiment.sweep",
     "train": "experiment.train",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

@@ -75,6 +75,12 @@ def read_json(path: Path) -> Any:
         raise CarjaxError(f"{path} is not valid JSON: {error}") from error
 
 
+def file_stamp(path: str | Path) -> str:
+    """Changes when the file does. The change time shows an edit even if its date is set back."""
+    status = os.stat(path)  # noqa: PTH116 (several times faster than Path)
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
 def fingerprint(*contents: Any) -> str:
     """A 128-bit hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:32]

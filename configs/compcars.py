@@ -2,13 +2,71 @@
 
     python launch.py --config configs/compcars.py --config.data.root=DIR
 
-Without `data.root` it runs on a small synthetic sample. docs/results.md has the figures.
+Without `data.root` it runs on a small synthetic sample. docs/results.md has the figures, and
+docs/papers.md the table that each sweep gives.
 """
+
+from collections.abc import Iterator
 
 from ml_collections import ConfigDict
 
 from carjax.config import make_config
+from carjax.config.recipes import COMPCARS_PAPER
+from carjax.data.table import VIEWPOINTS
 
 
 def get_config(arg: str | None = None) -> ConfigDict:
-    return make_config(arg, {"name": "compcars", "data.source": "compcars"})
+    return make_config(
+        arg, {"name": "compcars", "data.source": "compcars"}, {"paper": COMPCARS_PAPER}
+    )
+
+
+def sweep_verifier() -> Iterator[dict]:
+    """Exact EM against the 2012 paper's update, at both of the paper's PCA sizes, and the SVM."""
+    for size in (20, 200):
+        for exact in (True, False):
+            yield {
+                "verifier.pca_sizes": (size,),
+                "verifier.exact": exact,
+                "verifier.svm": exact,
+                "verifier.smoothing": 0.0,
+            }
+    yield {}
+
+
+def sweep_hierarchy() -> Iterator[dict]:
+    for structure in ("tree", "flat", "independent"):
+        for seed in range(3):
+            yield {"heads.tree.structure": structure, "seed": seed, "verifier.enabled": False}
+
+
+def sweep_viewpoints() -> Iterator[dict]:
+    """Classification and attributes, trained and tested on each viewpoint and on all."""
+    for viewpoint in (*VIEWPOINTS, None):
+        yield {"data.viewpoint": viewpoint, "verifier.enabled": False}
+
+
+def sweep_networks() -> Iterator[dict]:
+    """The paper's three networks. With no weights on the Hub, they need a recipe that tunes."""
+    for backbone in ("alexnet", "overfeat", "googlenet"):
+        yield {"model.backbone": backbone}
+
+
+def sweep_backbones() -> Iterator[dict]:
+    """One backbone of each family whose weights are on the Hub."""
+    for backbone in (
+        *("siglip2_base_224", "dinov2_small", "convnext_tiny", "resnet50", "densenet121"),
+        *("mobilenetv1_100", "inception_v4", "inception_resnet_v2", "vgg16"),
+    ):
+        yield {"model.backbone": backbone}
+
+
+def sweep_surveillance() -> Iterator[dict]:
+    """The web model, and then the same on surveillance photos of the models both sets share."""
+    yield {}
+    yield {
+        "data.source": "compcars_surveillance",
+        "init_from": "@0",
+        "eval.only": True,
+        "eval.known_models_only": True,
+    }

@@ -14,6 +14,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _add_experiments(commands)
     _add_photo_commands(commands)
+    _add_data_commands(commands)
     rest, changes = _take_fields(argv, parser)
     arguments = parser.parse_args(rest)
     if changes and "config" not in arguments:
@@ -73,7 +74,83 @@ def _add_experiments(commands: Any) -> None:
         hosts.add_argument("--coordinator", metavar="HOST:PORT", help="process 0's address")
         hosts.add_argument("--num_processes", type=int, metavar="N")
         hosts.add_argument("--process_id", type=int, metavar="I")
+    sweeps = train.add_argument_group("sweeps")
+    sweeps.add_argument("--sweep", metavar="NAME", help="run the config file's sweep_NAME")
+    sweeps.add_argument(
+        "--grid",
+        action="append",
+        default=[],
+        type=_grid_axis,
+        metavar="FIELD=A,B",
+        help="try each value",
+    )
+    sweeps.add_argument("--sweep_index", type=int, metavar="N", help="run only this point, from 0")
+    sweeps.add_argument("--rank_by", metavar="METRIC", help="a val/ metric that orders the table")
+
+
+def _grid_axis(text: str) -> tuple[str, list[str]]:
+    path, equals, values = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError("write it as FIELD=A,B, such as seed=0,1,2")
+    return path.removeprefix("config."), values.split(",")
 
 
 def _add_photo_commands(commands: Any) -> None:
-    pass
+    predict = _command(commands, "predict", "photos:predict", "Name every car in some photos.")
+    predict.add_argument("--run", type=Path, help="a trained run; without one, zero-shot")
+    predict.add_argument("--color-run", type=Path, metavar="RUN", help="a run that gives the color")
+    predict.add_argument("--labels", type=Path, metavar="FILE", help="zero-shot names, one a line")
+    predict.add_argument("--backbone", metavar="NAME", help="a SigLIP checkpoint for zero-shot")
+    predict.add_argument(
+        "--draw", type=Path, metavar="DIR", help="save copies with boxes and names"
+    )
+    formats = predict.add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="one line a photo")
+    formats.add_argument("--csv", action="store_true", help="one row a car")
+
+    verify = _command(commands, "verify", "photos:verify", "Are two cars of the same model?")
+    verify.add_argument("photos", nargs=2, metavar="PHOTO")
+    search = _command(commands, "search", "photos:search", "Find a car's model in a gallery.")
+    search.add_argument("photo", metavar="PHOTO")
+    search.add_argument("--gallery", type=Path, required=True, metavar="DIR")
+    search.add_argument("--top", type=int, default=10, metavar="N", help="how many matches (10)")
+    for command in (verify, search):
+        command.add_argument("--run", type=Path, required=True)
+        command.add_argument("--json", action="store_true")
+        command.add_argument(
+            "--false-accept-rate",
+            "--far",
+            dest="far",
+            type=float,
+            metavar="RATE",
+            help="such as 0.01; by default, the threshold of the fewest errors",
+        )
+
+    embed = _command(commands, "embed", "photos:embed", "Save pooled features, a row a photo.")
+    embed.add_argument("--output", type=Path, required=True, metavar="FILE.npy")
+    network = embed.add_mutually_exclusive_group(required=True)
+    network.add_argument("--run", type=Path)
+    network.add_argument("--backbone", metavar="NAME")
+    for command in (predict, embed):
+        command.add_argument("photos", nargs="+", metavar="PHOTO_OR_DIR")
+    for command in (predict, verify, search, embed):
+        command.add_argument(
+            "--no-detect",
+            dest="detect",
+            action="store_false",
+            help="take each whole photo as the car",
+        )
+        command.add_argument("--detector", metavar="NAME", help="a DETR on the Hub or in a folder")
+        command.add_argument("--precision", choices=("auto", "float32", "bfloat16"))
+
+
+def _add_data_commands(commands: Any) -> None:
+    audit = _configured(commands, "audit", "data:audit", "Count a data set and list its problems.")
+    audit.add_argument("--json", action="store_true")
+    audit.add_argument("--workdir", type=Path, metavar="DIR", help="for the files of --labels")
+    depth = audit.add_mutually_exclusive_group()
+    depth.add_argument("--labels", action="store_true", help="also rank likely wrong labels")
+    depth.add_argument("--quick", action="store_true", help="read the annotations, and no photo")
+    prepare = _configured(commands, "prepare", "data:prepare", "Pack a data set as TFDS shards.")
+    prepare.add_argument("--output", type=Path, required=True, metavar="DIR")
+    _command(commands, "backbones", "data:backbones", "List the backbones and their sizes.")

@@ -1,23 +1,30 @@
 """The commands that take a config."""
 
 import logging
+import sys
 from argparse import Namespace
 
 import jax
-from ml_collections import ConfigDict
 
 import carjax
-from carjax.cli.printing import print_run
-from carjax.config import load_config, override
+from carjax.cli.configs import config_of, without_recipe
+from carjax.cli.printing import print_run, print_table
 from carjax.devices import is_lead
 from carjax.errors import CarjaxError
+from carjax.experiment.sweep import Point, grid, named_sweep, sweep
+from carjax.report.sweep import sweep_table
 
 
-def train(arguments: Namespace) -> None:
+def train(arguments: Namespace) -> int:
     _join_hosts(arguments)
+    if arguments.sweep or arguments.grid:
+        return _sweep(arguments)
+    if arguments.sweep_index is not None or arguments.rank_by:
+        raise CarjaxError("--sweep_index and --rank_by go with --sweep or --grid.")
     run = carjax.train(config_of(arguments), arguments.workdir)
     if is_lead():
         print_run(run)
+    return 0
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -27,10 +34,22 @@ def evaluate(arguments: Namespace) -> None:
         print_run(run)
 
 
-def config_of(arguments: Namespace) -> ConfigDict:
-    if "recipe" in arguments.changes:
-        raise CarjaxError("A recipe goes after the config's name: --config FILE:recipe=NAME.")
-    return override(load_config(arguments.config), arguments.changes)
+def _sweep(arguments: Namespace) -> int:
+    config = config_of(arguments)
+    points: list[Point] = [{}]
+    conclude = None
+    if arguments.sweep:
+        points, conclude = named_sweep(arguments.config, arguments.sweep, config)
+    points = grid(without_recipe(dict(arguments.grid)), points)
+    result = sweep(
+        config, points, arguments.workdir, arguments.sweep_index, arguments.rank_by, conclude
+    )
+    if is_lead() and len(result.table):
+        print_table(sweep_table(result.table, result.rank_by))
+        print(f"sweep.csv, sweep.png and report.html are in {result.workdir}")
+    for point, reason in result.failures.items():
+        print(f"carjax: error: the point {point} failed: {reason}", file=sys.stderr)
+    return int(bool(result.failures))
 
 
 def _join_hosts(arguments: Namespace) -> None:

@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"carjax: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("carjax: interrupted. The same command goes on from here.", file=sys.stderr)
+        print("carjax: interrupted. Finished work is kept.", file=sys.stderr)
         return INTERRUPTED
 
 

@@ -11,7 +11,7 @@ from carjax.config.overrides import flattened, require_known
 from carjax.errors import CarjaxError
 
 CHOICES = {
-    "data.crop": ("box", "none"),
+    "data.crop": ("box", "detector", "none"),
     "model.precision": ("auto", "float32", "bfloat16"),
     "train.optimizer": ("adamw", "sgd"),
     "train.schedule": ("cosine", "linear", "constant", "step"),
@@ -55,5 +55,7 @@ def check(config: ConfigDict) -> None:
         for path in paths.split():
             if fields[path] is not None and not holds(fields[path]):
                 raise CarjaxError(f"{path} should be {requirement}, but is {fields[path]}.")
+    if config.eval.only and not config.init_from:
+        raise CarjaxError("eval.only tests the run that init_from names, and that is unset.")
     if config.train.batch_size % config.train.accumulate:
         raise CarjaxError("train.batch_size should be a multiple of train.accumulate.")

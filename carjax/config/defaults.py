@@ -6,6 +6,7 @@ from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 DEFAULT_BACKBONE = "google/siglip2-base-patch16-224"
+DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 
 
 def head(kind: str, **changes: Any) -> ConfigDict:
@@ -44,6 +45,7 @@ def default_config() -> ConfigDict:
                 "pretrained": True,  # False trains from scratch.
                 "frozen": "all",  # The last frozen stage, such as block_9, or all, or none.
                 "image_size": placeholder(int),  # By default, the backbone's own.
+                "ellipse": False,  # Blank the corners, as the Sighthound paper does for color.
                 "precision": "auto",  # float32, or bfloat16 for the backbone's products.
             },
             "heads": {
@@ -64,6 +66,7 @@ def default_config() -> ConfigDict:
             "eval": {
                 "every": 10,  # Epochs between validations. The last epoch always has one.
                 "batch_size": placeholder(int),  # Of any pass that learns nothing.
+                "only": False,  # Train nothing, and test the run that `init_from` names.
                 "known_models_only": False,  # Leave out test photos of models never trained on.
             },
             "verifier": {
@@ -86,7 +89,8 @@ def _data() -> dict[str, Any]:
         "split_lists": placeholder(str),  # CompCars: a folder with other lists, as for 70/30.
         "folders": "",  # What class folders stand for, such as make/model. By default, their depth.
         "exclude": placeholder(str),  # A CSV table of photos to leave out.
-        "crop": "box",  # Or none, for the whole photo.
+        "crop": "box",  # Or detector, or none for the whole photo.
+        "detector": DEFAULT_DETECTOR,  # A Hub id or a folder.
         "margin": 0.1,  # Added on each side of a box, as a share of its size.
         "val_fraction": 0.1,  # Of the training photos, unless the source has its own.
         "test_fraction": 0.2,  # The same.

@@ -25,9 +25,9 @@ def override(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
     """Sets `{"train.epochs": 3}` in place. Text is read as the type that its field has."""
     for path, value in changes.items():
         *sections, name = path.split(".")
-        if sections == ["heads"] and isinstance(value, ConfigDict):
-            with config.heads.unlocked():
-                config.heads[name] = value
+        if isinstance(value, ConfigDict) and (sections == ["heads"] or path == "extra"):
+            with config.unlocked():
+                (config.heads if sections else config)[name] = value
             continue
         require_known(path, flattened(config))
         section = config[".".join(sections)] if sections else config

@@ -18,20 +18,44 @@ TUNED: Changes = {
     "train.refit": False,
     "augment.flip": True,
 }
+TUNED_BY_SGD: Changes = {
+    **TUNED,
+    "heads.tree.structure": "flat",
+    "train.optimizer": "sgd",
+    "train.schedule": "step",
+    "train.warmup": 0.0,
+    "train.backbone_rate": 1.0,
+    "train.weight_decay": 2e-4,
+    "train.batch_size": 64,
+}
+# From the first author's Caffe settings: 10,000 steps on whole photos, cropped from 256 to 224.
+COMPCARS_PAPER: Changes = {
+    **TUNED_BY_SGD,
+    "model.backbone": "googlenet",
+    "data.crop": "none",
+    "augment.crop": 0.25,
+    "train.learning_rate": 1e-3,
+    "train.epochs": 18,
+    "train.balanced": True,
+    "verifier.pca_sizes": (200,),
+    "verifier.exact": False,
+    "verifier.smoothing": 0.0,
+    "verifier.svm": True,
+}
 RECIPES: dict[str, Changes] = {
     "fast": {},
     "finetune": {
         **TUNED,
         "heads.tree.label_smoothing": 0.1,
         "augment.crop": 0.4,
-        "train.epochs": 8,
+        "train.epochs": 6,
         "train.batch_size": 32,
         "train.learning_rate": 1e-3,
         "train.layer_decay": 0.9,
         "train.warmup": 0.1,
         "train.weight_decay": 0.05,
         "train.clip_norm": 5.0,
-        "eval.every": 4,
+        "eval.every": 3,
     },
 }
 SHORTHANDS = {"backbone": "model.backbone"}

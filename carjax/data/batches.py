@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Protocol, TypeVar
 
-import grain
 import numpy as np
 import polars as pl
 
@@ -80,6 +79,8 @@ def padded_batches(count: int, batch_size: int) -> tuple[np.ndarray, np.ndarray]
 
 def prefetched(load: Callable[[int], Batch], steps: range, workers: int) -> Iterator[Batch]:
     """`load(step)` for each step in order, computed ahead in threads. Their errors surface here."""
+    import grain  # Here, so that predicting does not wait for it.
+
     options = grain.ReadOptions(num_threads=workers, prefetch_buffer_size=2 * workers)
     batches = grain.MapDataset.range(steps.start, steps.stop).map(load).to_iter_dataset(options)
     with closing(iter(batches)) as iterator:

@@ -22,6 +22,13 @@ YES, NO = ("yes", "y", "x", "1", "1.0", "true"), ("no", "n", "0", "0.0", "false"
 
 def load_dataset(settings: ConfigDict) -> Dataset:
     """Reads and screens the source. `with_splits` then makes the splits that it lacks."""
+    dataset = screen(listed_dataset(settings), worker_count(settings))
+    tolerate_a_few(dataset)
+    return dataset
+
+
+def listed_dataset(settings: ConfigDict) -> Dataset:
+    """The rows that the config asks for, before any photo is read."""
     dataset = read_source(settings)
     if settings.exclude:
         dataset = without_excluded(dataset, Path(settings.exclude).expanduser().absolute())
@@ -31,8 +38,6 @@ def load_dataset(settings: ConfigDict) -> Dataset:
     if settings.crop == "none":
         no_box = dict.fromkeys(BOX, pl.lit(None, pl.Float64))
         dataset = dataset.with_table(dataset.table.with_columns(**no_box))
-    dataset = screen(dataset, worker_count(settings))
-    tolerate_a_few(dataset)
     return dataset
 
 

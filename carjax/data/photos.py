@@ -6,6 +6,7 @@ from pathlib import Path
 
 from carjax.data.pixels import UnreadablePhoto
 from carjax.data.records import fields_of, parse_record, read_record
+from carjax.storage import file_stamp
 
 # HEIC cannot be decoded, but a photo is better named as unreadable than passed over.
 SUFFIXES = tuple(".jpg .jpeg .jfif .png .webp .avif .bmp .tif .tiff .gif .heic".split())  # noqa: SIM905
@@ -29,9 +30,12 @@ def find_photos(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[
             yield path
 
 
-def file_of(image: str) -> str:
+def photo_stamp(image: str) -> str:
     record = parse_record(image)
-    return str(record[0]) if record else image
+    try:
+        return file_stamp(record[0] if record else image)
+    except (OSError, ValueError):
+        return ""
 
 
 def read_photo(image: str) -> bytes:

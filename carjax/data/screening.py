@@ -2,16 +2,15 @@
 
 import hashlib
 import logging
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 import polars as pl
 
-from carjax.data.photos import file_of, read_photo
-from carjax.data.pixels import SMALLEST_SIDE, UnreadablePhoto, opened, upright_size
-from carjax.data.table import BOX, Dataset
+from carjax.data.photos import photo_stamp, read_photo
+from carjax.data.pixels import UnreadablePhoto, opened, upright_size
+from carjax.data.table import BOX, EMPTY_BOX, Dataset
 from carjax.errors import CarjaxError
 from carjax.progress import progress_bar
 from carjax.storage import cache_folder, fingerprint, written_whole
@@ -43,13 +42,11 @@ def screen(dataset: Dataset, workers: int) -> Dataset:
             pl.col("y1", "y2").clip(0, pl.col("height")),
         )
     )
-    shortest = pl.min_horizontal(pl.col("x2") - pl.col("x1"), pl.col("y2") - pl.col("y1"))
-    empty = shortest < SMALLEST_SIDE
-    usable = table.with_columns(pl.when(~empty).then(pl.col(edge)).alias(edge) for edge in BOX)
+    usable = table.with_columns(pl.when(~EMPTY_BOX).then(pl.col(edge)).alias(edge) for edge in BOX)
     return replace(
         dataset.with_table(usable.select(dataset.table.columns)),
         unreadable={**dataset.unreadable, **dict(faulty.select("image", "fault").iter_rows())},
-        empty_boxes=tuple(table.filter(empty)["image"]),
+        empty_boxes=tuple(table.filter(EMPTY_BOX)["image"]),
     )
 
 
@@ -75,7 +72,7 @@ def _facts(dataset: Dataset, workers: int) -> pl.DataFrame:
     memory = cache_folder("photos") / f"{fingerprint(dataset.name, str(dataset.root))}.parquet"
     known = pl.read_parquet(memory) if memory.exists() else pl.DataFrame(schema=FACTS)
     images = dataset.table["image"].unique(maintain_order=True)
-    current = pl.DataFrame([images, pl.Series("stamp", map(_stamp, images), pl.String)])
+    current = pl.DataFrame([images, pl.Series("stamp", map(photo_stamp, images), pl.String)])
     new = current.join(known, on=["image", "stamp"], how="anti")
     if len(new):
         found = []
@@ -91,15 +88,6 @@ def _facts(dataset: Dataset, workers: int) -> pl.DataFrame:
             # A fault may be a passing one, so it is not remembered.
             known.filter(pl.col("fault").is_null()).write_parquet(draft)
     return current.select("image").join(known, on="image", maintain_order="left")
-
-
-def _stamp(image: str) -> str:
-    try:
-        status = os.stat(file_of(image))  # noqa: PTH116 (several times faster than Path)
-    except (OSError, ValueError):
-        return ""
-    # The change time also shows an edit whose modification time was set back.
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _examine_all(photos: pl.DataFrame) -> pl.DataFrame:

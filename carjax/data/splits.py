@@ -33,14 +33,14 @@ def hold_out(table: pl.DataFrame, split: str, fraction: float, seed: int) -> pl.
     photos = photos[np.random.default_rng([seed, *split.encode()]).permutation(len(photos))]
     size = pl.len().cast(pl.Int64)
     share = pl.max_horizontal((size * fraction).round(), size >= 3).clip(upper_bound=size - 1)
-    held = photos.filter((pl.int_range(size) < share).over(_class_columns(table)))["digest"]
+    held = photos.filter((pl.int_range(size) < share).over(class_columns(table)))["digest"]
     moved = in_split(TRAIN) & pl.col("digest").is_in(held.implode())
     return table.with_columns(split=pl.when(moved).then(pl.lit(split)).otherwise("split"))
 
 
 def class_numbers(table: pl.DataFrame, columns: Sequence[str] = ()) -> np.ndarray:
     """One number, from 0, for each combination of labels. By default, of the finest classes."""
-    labels = pl.struct(*(columns or _class_columns(table)))
+    labels = pl.struct(*(columns or class_columns(table)))
     return table.select(labels.rank("dense").cast(pl.Int64) - 1).to_series().to_numpy()
 
 
@@ -110,11 +110,11 @@ def tune_on_verification(dataset: Dataset, fraction: float, seed: int) -> Datase
 def keep_few(table: pl.DataFrame, count: int, seed: int) -> pl.DataFrame:
     """Keeps `count` training photos of each class, chosen at random."""
     lot = pl.lit(pl.Series(np.random.default_rng(seed).permutation(len(table))))
-    place = pl.col("lot").rank().over("split", *_class_columns(table))
+    place = pl.col("lot").rank().over("split", *class_columns(table))
     return table.with_columns(lot=lot).filter(~in_split(TRAIN) | (place <= count)).drop("lot")
 
 
-def _class_columns(table: pl.DataFrame) -> tuple[str, ...]:
+def class_columns(table: pl.DataFrame) -> tuple[str, ...]:
     return LEVELS if table.select(pl.coalesce(LEVELS)).to_series().count() else ("color",)
 
 

@@ -12,6 +12,8 @@ from carjax.storage import fingerprint
 LEVELS = ("make", "model", "year")
 # Pixels of the upright photo, counted from 0, with x2 and y2 just past the car.
 BOX = ("x1", "y1", "x2", "y2")
+SHORTER_SIDE = pl.min_horizontal(pl.col("x2") - pl.col("x1"), pl.col("y2") - pl.col("y1"))
+EMPTY_BOX = SHORTER_SIDE < 2
 VIEWPOINTS = ("front", "rear", "side", "front-side", "rear-side")
 
 TRAIN, VAL, TEST = "train", "val", "test"

@@ -1,14 +1,18 @@
 """TensorFlow Datasets builders, which pack a data set into a few ArrayRecord shards."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 import tensorflow_datasets as tfds
+from ml_collections import ConfigDict
 
+from carjax.data.loading import listed_dataset, worker_count
 from carjax.data.photos import read_photo
+from carjax.data.screening import screen, tolerate_a_few
 from carjax.data.table import LEVELS, Dataset
 from carjax.data.taxonomy import Taxonomy, class_name
 from carjax.errors import CarjaxError
@@ -41,6 +45,7 @@ class Cars(tfds.core.GeneratorBasedBuilder):
             "split_name": self._dataset.split_name,
             "synthetic": self._dataset.synthetic,
             "unreadable": dict(self._dataset.unreadable),
+            "listed_test_ids": self._dataset.listed_test_ids,
             "columns": self._table.columns,
             "pairs": self._dataset.pairs.rows(),
         }
@@ -74,8 +79,13 @@ class StanfordCars(Cars):
     """Stanford Cars-196, with labels in the official order."""
 
 
-def prepare(dataset: Dataset, folder: Path) -> Path:
+def prepare(settings: ConfigDict, folder: Path) -> Path:
     """Writes the shards under `folder`, and returns the folder to give as `data.root`."""
+    listed = listed_dataset(settings)
+    screened = screen(listed, worker_count(settings))
+    tolerate_a_few(screened)
+    readable = listed.table.filter(pl.col("id").is_in(screened.table["id"].implode()))
+    dataset = replace(listed.with_table(readable), unreadable=screened.unreadable)
     kind = {"compcars": Compcars, "stanford_cars": StanfordCars}.get(dataset.name, Cars)
     builder = kind(dataset=dataset, data_dir=folder.absolute())
     if builder.is_prepared():

@@ -11,7 +11,6 @@ from ml_collections import ConfigDict
 
 from carjax.config import load_config
 from carjax.config.checks import check
-from carjax.data.loading import load_dataset
 from carjax.data.splits import set_models_aside
 from carjax.data.table import TEST, TRAIN, VAL, VERIFICATION_TRAIN, Dataset, in_split
 from carjax.devices import Devices, on_lead
@@ -19,9 +18,16 @@ from carjax.errors import CarjaxError
 from carjax.evaluation.examiner import Examiner
 from carjax.evaluation.loop import Passes
 from carjax.evaluation.roles import Roles
+from carjax.experiment.boxes import load_photos
 from carjax.experiment.results import describe_data, plan_verification, write_results
-from carjax.experiment.run_folder import METRICS, Run, claim, default_workdir, locked
-from carjax.experiment.train import TRAINED_PHOTOS
+from carjax.experiment.run_folder import (
+    METRICS,
+    TRAINED_PHOTOS,
+    Run,
+    claim,
+    default_workdir,
+    locked,
+)
 from carjax.inference.saved import SavedModel
 from carjax.models.backbone import weights_digest
 from carjax.models.heads.tree import Tree
@@ -58,7 +64,7 @@ def evaluate(
 
 
 def _test_data(config: ConfigDict, network: Network, trained_photos: Path) -> Dataset:
-    dataset = load_dataset(config.data)
+    dataset = load_photos(config.data)
     if config.data.set_aside:
         dataset = set_models_aside(dataset, config.data.set_aside, config.data.split_seed)
     table = dataset.table
@@ -93,10 +99,8 @@ def _test(model: SavedModel, dataset: Dataset, config: ConfigDict, workdir: Path
     verification = None
     if VERIFICATION_TRAIN in dataset.table["split"]:
         verification, _ = plan_verification(dataset, config, False, backbone.feature_count(weights))
-    features = cached_features(
-        backbone, weights, backbone.cropper(model.margin), dataset.table, passes
-    )
+    features = cached_features(backbone, weights, model.margin, dataset.table, passes)
     roles = Roles.of(dataset.table, config.data.split_seed)
     examiner = Examiner(model.network, dataset, roles, verification, features, passes)
     results = examiner.test(passes.devices.replicate(model.variables._replace(backbone={})))
-    on_lead(lambda: write_results(workdir, dataset, model.network, results, [], lean=False))
+    on_lead(lambda: write_results(workdir, dataset, model, results, [], lean=False))

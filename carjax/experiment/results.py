@@ -15,7 +15,9 @@ from carjax.data.table import LEVELS, TEST, TRAIN, VAL, Dataset, in_split
 from carjax.evaluation.examiner import TestResults
 from carjax.evaluation.verification import NoVerifier, Verification
 from carjax.experiment.run_folder import METRICS
+from carjax.inference.saved import SavedModel
 from carjax.models.network import Network
+from carjax.models.sizes import parameter_count
 from carjax.report.page import write_report
 from carjax.report.tables import write_csv
 from carjax.storage import write_json, written_whole
@@ -53,19 +55,21 @@ def plan_verification(
 def write_results(
     workdir: Path,
     dataset: Dataset,
-    network: Network,
+    model: SavedModel,
     results: TestResults,
     history: list[dict[str, float]],
     lean: bool,
 ) -> None:
     """metrics.json comes last, since it marks the run as finished."""
     validated = {k: v for k, v in (history[-1] if history else {}).items() if k.startswith("val/")}
+    network = model.network
     notice = {"notice": SYNTHETIC_NOTICE} if dataset.synthetic else {}
     summary: dict[str, Any] = {
         "dataset": dataset.summary() | notice,
         "metrics": validated | results.metrics,
         "history": history,
         "backbone": network.backbone.name,
+        "parameters": parameter_count(model.variables.backbone),
         "precision": network.backbone.precision,
         "hardware": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
         "versions": {package: version(package) for package in ("jax", "flax")},
@@ -94,7 +98,7 @@ def _predictions(dataset: Dataset, network: Network, results: TestResults) -> pl
             head.describe(jax.tree.map(lambda array, n=place: array[n], results.predictions[name]))
             for place in table["place"]
         ]
-        for label in dict.fromkeys(label for answer in answers for label in answer):
+        for label in head.answer_names:
             columns += [table[label]] if label in table.columns else []
             given = [answer.get(label, {}) for answer in answers]
             predicted = [answer.get("label", answer.get("value")) for answer in given]

@@ -15,6 +15,7 @@ from carjax.errors import CarjaxError
 from carjax.storage import fingerprint, read_json, remove_drafts, write_json
 
 CONFIG, IDENTITY, METRICS = "config.json", "identity.json", "metrics.json"
+TRAINED_PHOTOS = "trained_photos.npy"  # Their digests, so that no later test includes them.
 OUTPUTS = (CONFIG, METRICS, "model", "checkpoints", "predictions.csv", "report.html")
 # What these name is compared by its content instead.
 PATH_FIELDS = ("data.root", "data.split_lists", "data.exclude", "model.backbone", "init_from")
@@ -56,7 +57,7 @@ def locked(workdir: Path) -> Iterator[None]:
             stack.enter_context(FileLock(workdir / ".lock", blocking=False))
         except Timeout as error:
             raise CarjaxError(
-                f"Another launch is already running in {workdir}. Wait for it, or use another --workdir."
+                f"Another launch is already running in {workdir}. Use another --workdir, or wait."
             ) from error
         remove_drafts(workdir)
 

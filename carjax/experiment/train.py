@@ -13,28 +13,36 @@ from tensorboardX import SummaryWriter
 
 from carjax.config import load_config
 from carjax.config.checks import check
-from carjax.data.loading import load_dataset, with_splits
+from carjax.data.loading import with_splits
 from carjax.data.table import TRAIN, VAL, Dataset
 from carjax.devices import Devices, is_lead, on_lead
 from carjax.errors import CarjaxError
 from carjax.evaluation.loop import Passes
 from carjax.evaluation.roles import Roles
+from carjax.experiment.boxes import load_photos
+from carjax.experiment.evaluate import evaluate
 from carjax.experiment.results import describe_data, plan_verification, write_results
-from carjax.experiment.run_folder import METRICS, Run, claim, default_workdir, locked
+from carjax.experiment.run_folder import (
+    METRICS,
+    TRAINED_PHOTOS,
+    Run,
+    claim,
+    default_workdir,
+    locked,
+)
 from carjax.experiment.trainer import Trainer, calibration_of
 from carjax.inference.saved import SavedModel
 from carjax.models.backbone import Backbone, Weights, weights_digest
+from carjax.models.catalog import TOYS
 from carjax.models.heads import build_heads
 from carjax.models.network import Network
-from carjax.models.pretrained import UNTRAINED, load_backbone
+from carjax.models.pretrained import has_weights, load_backbone
 from carjax.progress import show_progress
 from carjax.storage import remove
 from carjax.training.checkpoints import Checkpoints
 from carjax.training.loop import Loop
 
 log = logging.getLogger(__name__)
-
-TRAINED_PHOTOS = "trained_photos.npy"
 
 
 def train(
@@ -50,13 +58,17 @@ def train(
     config = load_config(config) if isinstance(config, str) else config
     check(config)
     show_progress()
+    if config.eval.only:
+        return evaluate(config.init_from, config, workdir)
     workdir = Path(workdir or default_workdir(config)).expanduser().absolute()
-    dataset = with_splits(load_dataset(config.data), config.data)
+    dataset = with_splits(load_photos(config.data), config.data)
     if dataset.rows(TRAIN).is_empty():
         raise CarjaxError(f"There are no training photos in {dataset.root}.")
     describe_data(dataset)
     heads = build_heads(config.heads, dataset.rows(TRAIN, VAL))
-    backbone, weights = _starting_backbone(config)
+    if "color" in heads and (config.augment.grayscale or config.augment.mixup):
+        raise CarjaxError("augment.grayscale and augment.mixup change color. Turn them off.")
+    backbone, weights = starting_backbone(config)
     backbone.split(weights, config.model.frozen)  # Refuses a wrong name before the folder is made.
     identity = {"data": dataset.content_hash(), "backbone weights": weights_digest(weights)}
     with locked(workdir):
@@ -70,7 +82,7 @@ def train(
     return Run.read(workdir)
 
 
-def _starting_backbone(config: ConfigDict) -> tuple[Backbone, Weights]:
+def starting_backbone(config: ConfigDict) -> tuple[Backbone, Weights]:
     if config.init_from:
         earlier = SavedModel.load(Path(config.init_from).expanduser())
         backbone, weights = earlier.network.backbone, earlier.variables.backbone
@@ -79,7 +91,16 @@ def _starting_backbone(config: ConfigDict) -> tuple[Backbone, Weights]:
         backbone, weights = load_backbone(
             config.model.backbone, config.seed, config.model.pretrained
         )
-    return backbone.configured(config.model.precision, config.model.image_size), weights
+    settings = config.model
+    untrained = not (config.init_from or (settings.pretrained and has_weights(settings.backbone)))
+    if untrained and settings.frozen != "none" and settings.backbone not in TOYS:
+        raise CarjaxError(
+            f"{settings.backbone} is untrained, so freezing it would leave its features random."
+            f" Train it from scratch with recipe=finetune, or name its weights, as in"
+            f" backbone={settings.backbone}@FILE.safetensors."
+        )
+    backbone = backbone.configured(settings.precision, settings.image_size)
+    return replace(backbone, ellipse=settings.ellipse), weights
 
 
 def _train_and_test(
@@ -121,14 +142,14 @@ def _train_and_test(
         why_no_verifier,
         {"dataset": dataset.name, "synthetic": dataset.synthetic, "crop": config.data.crop},
     )
-    published = config.model.pretrained and not (
-        config.init_from or network.backbone.name in UNTRAINED
+    published = (
+        config.model.pretrained and has_weights(config.model.backbone) and not config.init_from
     )
 
     def write() -> None:
         model.save(workdir / "model", frozen if lean and published else None)
         np.save(workdir / TRAINED_PHOTOS, dataset.rows(TRAIN, VAL)["digest"].to_numpy().astype("S"))
-        write_results(workdir, dataset, network, results, loop.notes["history"], lean)
+        write_results(workdir, dataset, model, results, loop.notes["history"], lean)
         if lean:
             remove(workdir / "checkpoints")
 

@@ -106,12 +106,12 @@ class Trainer:
     def _prefix(self, last_frozen: str, augmentation: Augmentation, flip: bool) -> Prefix:
         backbone, table = self.network.backbone, self.dataset.table
         frozen, tuned = backbone.split(self.weights, last_frozen)
-        cropper = backbone.cropper(self.config.data.margin)
+        margin = self.config.data.margin
         if augmentation or not frozen:
             frozen = self.passes.devices.replicate(frozen)
-            return Prefix(Photos(table, cropper), frozen, tuned, augmentation)
+            return Prefix(Photos(table, backbone.cropper(margin)), frozen, tuned, augmentation)
         flipped = self.roles.final().rows if flip else None
-        features = cached_features(backbone, frozen, cropper, table, self.passes, flipped)
+        features = cached_features(backbone, frozen, margin, table, self.passes, flipped)
         return Prefix(features, {}, tuned, augmentation)
 
     def _run(

@@ -61,7 +61,7 @@ class SavedModel:
             save_file({name: np.asarray(a, order="C") for name, a in flat.items()}, draft / ARRAYS)
 
     @classmethod
-    def load(cls, run: Path) -> Self:
+    def load(cls, run: Path, precision: str | None = None) -> Self:
         """`run` is a run's folder, or its `model/`."""
         folder = run if (run / DESCRIPTION).is_file() else run / "model"
         if not (folder / DESCRIPTION).is_file():
@@ -79,6 +79,9 @@ class SavedModel:
                     f"{folder} has the model format {version}, which is newer than this carjax's"
                     f" {FORMAT_VERSION}. Upgrade carjax."
                 )
+            if precision:
+                backbone = Backbone.from_json(description["backbone"])
+                description["backbone"] = backbone.configured(precision).to_json()
             return cls._assemble(description, unflatten_dict(load_file(folder / ARRAYS), sep="/"))
         except (KeyError, TypeError, FileNotFoundError, SafetensorError) as error:
             raise CarjaxError(f"{folder} is damaged, or is not a carjax model: {error}") from error

@@ -1,8 +1,9 @@
 """A backbone: a chain of named stages from pixels to features, with their weights."""
 
 import hashlib
+import inspect
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -10,16 +11,15 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import PIL
 
+from carjax.data import pixels
 from carjax.data.pixels import Cropper
 from carjax.errors import CarjaxError
-from carjax.models.architecture import Architecture
-from carjax.models.dinov2 import Dinov2
+from carjax.models.families.architecture import Architecture
 from carjax.models.precision import resolve_precision
-from carjax.models.resnet import ResNet
-from carjax.models.siglip import Siglip
+from carjax.storage import fingerprint
 
-FAMILIES: dict[str, type[Architecture]] = {"siglip": Siglip, "dinov2": Dinov2, "resnet": ResNet}
 IMAGE_SIZES = range(16, 2049)
 
 # Stage name -> that stage's Flax variables ("params", and "batch_stats" if it has any).
@@ -37,6 +37,7 @@ class Backbone:
     std: Sequence[float]
     interpolation: str
     precision: str = "float32"
+    ellipse: bool = False  # Blanks the corners of the photo, which hold background.
 
     @cached_property
     def stages(self) -> dict[str, nn.Module]:
@@ -61,17 +62,22 @@ class Backbone:
 
     def apply(self, weights: Weights, x: jax.Array) -> jax.Array:
         """Runs the stages that `weights` holds. The first stage of all takes uint8 pixels."""
-        return self.run(weights, x, train=False)[0]
+        return self.run(weights, x, None)[0]
 
-    def run(self, weights: Weights, x: jax.Array, train: bool) -> tuple[jax.Array, Weights]:
-        """As `apply`, and also returns the weights with any new batch statistics."""
+    def run(
+        self, weights: Weights, x: jax.Array, key: jax.Array | None
+    ) -> tuple[jax.Array, Weights]:
+        """With a key for dropout it trains, and the weights returned have new batch statistics."""
         updated = {}
         for position, (name, stage) in enumerate(self.stages.items()):
             if name not in weights:
                 continue
             if position == 0:
                 x = (x / 255 - jnp.array(self.mean)) / jnp.array(self.std)
-            x, statistics = stage.apply(weights[name], x, train, mutable=["batch_stats"])
+                x = x * _inside_ellipse(x.shape[1]) if self.ellipse else x
+            train = key is not None
+            keys = {} if key is None else {"dropout": jax.random.fold_in(key, position)}
+            x, statistics = stage.apply(weights[name], x, train, rngs=keys, mutable=["batch_stats"])
             updated[name] = {**weights[name], **statistics}
         return x, updated
 
@@ -85,7 +91,30 @@ class Backbone:
         return jax.eval_shape(self.initial_weights, jax.random.key(0))
 
     def feature_count(self, weights: Weights) -> int:
-        return jax.eval_shape(self.apply, weights, self.pixels(1)).shape[-1]
+        x = self.pixels(1)
+        for name in self.stages:
+            x = jax.eval_shape(self.apply, {name: weights[name]}, x)
+            if not x.size:
+                raise CarjaxError(
+                    f"{self.name} needs a larger model.image_size than {self.image_size}."
+                )
+        return x.shape[-1]
+
+    def prefix_key(self, prefix: Weights, margin: float) -> str:
+        """Covers all that a prefix's output depends on, apart from the photo and its box."""
+        pixel_code = inspect.getsource(pixels), PIL.__version__
+        cropping = astuple(self.cropper(margin))
+        return fingerprint(
+            self.lowered(prefix).as_text(), weights_digest(prefix), cropping, pixel_code
+        )
+
+    def lowered(self, prefix: Weights) -> jax.stages.Lowered:
+        """Its text stands for the architecture, the frozen depth and the precision."""
+        return self.jitted.lower(prefix, self.pixels(1))
+
+    @cached_property
+    def jitted(self) -> Any:
+        return jax.jit(self.apply)
 
     def cropper(self, margin: float) -> Cropper:
         return Cropper(self.image_size, margin, self.interpolation)
@@ -94,14 +123,22 @@ class Backbone:
         return jax.ShapeDtypeStruct((count, self.image_size, self.image_size, 3), jnp.uint8)
 
     def to_json(self) -> dict[str, Any]:
-        family = next(name for name, kind in FAMILIES.items() if kind is type(self.architecture))
-        return {"family": family, **asdict(self)}
+        return {"family": type(self.architecture).__name__, **asdict(self)}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         fields = dict(saved)
-        fields["architecture"] = FAMILIES[fields.pop("family")](**fields["architecture"])
+        if (family := fields.pop("family")) not in Architecture.families:
+            raise CarjaxError(
+                f"There is no backbone family {family}. Name its module with --plugin."
+            )
+        fields["architecture"] = Architecture.families[family](**fields["architecture"])
         return cls(**fields)
+
+
+def _inside_ellipse(side: int) -> np.ndarray:
+    offsets = (np.arange(side) + 0.5) / side - 0.5
+    return (np.hypot(offsets, offsets[:, None]) <= 0.5)[..., None]
 
 
 def weights_digest(weights: Weights) -> str:

@@ -1,10 +1,16 @@
 """Layers that the backbones share, with PyTorch's conventions so that its weights fit."""
 
+from collections.abc import Callable
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from carjax.models.precision import HIGHEST, product
+from carjax.models.convolution import convolve
+from carjax.models.precision import product
+
+Pair = tuple[int, int]
 
 
 class Linear(nn.Module):
@@ -19,24 +25,59 @@ class Linear(nn.Module):
         return rows.reshape(*x.shape[:-1], self.features)
 
 
-def convolution(features: int, size: int, stride: int, precision: str, name: str) -> nn.Conv:
-    """Pads both sides alike, which Flax's `SAME` does not at stride 2."""
-    return nn.Conv(
-        features,
-        (size, size),
-        stride,
-        padding=size // 2,
-        use_bias=False,
-        dtype=precision,
-        precision=HIGHEST if precision == "float32" else None,
-        kernel_init=nn.initializers.he_normal(),
-        name=name,
-    )
+class Conv(nn.Module):
+    """By default it pads both sides by half its size, which Flax's `SAME` does not at stride 2."""
+
+    features: int
+    size: int | Pair
+    precision: str
+    stride: int = 1
+    padding: int | None = None
+    use_bias: bool = False
+    depthwise: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        size = (self.size, self.size) if isinstance(self.size, int) else self.size
+        shape = (*size, 1 if self.depthwise else x.shape[-1], self.features)
+        kernel = self.param("kernel", nn.initializers.he_normal(), shape)
+        down, across = (side // 2 if self.padding is None else self.padding for side in size)
+        y = convolve(x, kernel, self.stride, (down, across), self.precision)
+        return y + self.param("bias", nn.initializers.zeros, shape[-1:]) if self.use_bias else y
 
 
-def batch_norm(train: bool, name: str) -> nn.BatchNorm:
-    return nn.BatchNorm(not train, momentum=0.9, epsilon=1e-5, dtype=jnp.float32, name=name)
+class Weightless(nn.Module):
+    """A stage that is a plain function, such as a pooling."""
+
+    function: Callable[[jax.Array], jax.Array]
+
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        return self.function(x)
+
+
+def batch_norm(train: bool, name: str, epsilon: float = 1e-5) -> nn.BatchNorm:
+    return nn.BatchNorm(not train, momentum=0.9, epsilon=epsilon, name=name)
 
 
 def layer_norm(epsilon: float, name: str) -> nn.LayerNorm:
     return nn.LayerNorm(epsilon, name=name)
+
+
+def exact_gelu(x: jax.Array) -> jax.Array:
+    return x * ((1 + jax.lax.erf(x * 0.5**0.5)) / 2)
+
+
+def adaptive_mean_pool(x: jax.Array, height: int, width: int) -> jax.Array:
+    def windows(old: int, new: int) -> np.ndarray:
+        place, edges = np.arange(old), np.arange(new + 1)[:, None] * old / new
+        inside = (place >= np.floor(edges[:-1])) & (place < np.ceil(edges[1:]))
+        return inside / inside.sum(1, keepdims=True)
+
+    if x.shape[1:3] == (height, width):
+        return x
+    down, across = windows(x.shape[1], height), windows(x.shape[2], width)
+    return jnp.einsum("yh,xw,nhwc->nyxc", down, across, x, precision="highest")
+
+
+def mean_pool(x: jax.Array) -> jax.Array:
+    return x.mean(axis=(1, 2))

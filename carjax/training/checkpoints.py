@@ -55,7 +55,7 @@ class Checkpoints:
             (restored,) = self._manager.restore(self.step, args=ocp.args.Composite(**item)).values()
         except (OSError, ValueError, KeyError) as error:
             raise CarjaxError(
-                f"The checkpoint {self._folder / str(self.step)} is damaged ({type(error).__name__})."
+                f"The checkpoint {self._folder / str(self.step)} is damaged."
                 " Remove that folder to resume from the one before it."
             ) from error
         return restored

@@ -55,35 +55,40 @@ class Update:
 
     def __call__(self, state: State, frozen: Weights, batch: Batch) -> tuple[State, Losses]:
         """`frozen` holds the frozen stages, unless the batch is already their output."""
-        inputs, own_share = self._augmented(batch, state.step)
+        step_key = jax.random.fold_in(jax.random.key(self.config.seed), state.step)
+        augment_key, dropout_key = jax.random.split(step_key)
+        inputs, own_share = self._augmented(batch, augment_key)
         mixed_in = jax.tree.map(partial(jnp.roll, shift=1, axis=0), batch.targets)
         gradient_of = jax.grad(partial(self._loss, state.scalers, frozen), has_aux=True)
 
         def add_piece(sums: tuple[Weights, Any], piece: Any) -> tuple[tuple[Weights, Any], Losses]:
-            statistics, total = sums
+            (statistics, total), (number, rows) = sums, piece
+            key = jax.random.fold_in(dropout_key, number)
             gradients, (statistics, losses) = gradient_of(
-                state.learned.parameters, statistics, *piece
+                state.learned.parameters, statistics, key, *rows
             )
             return (statistics, optax.tree.add(total, gradients)), losses
 
         whole = (inputs, batch.targets, mixed_in, own_share)
         sums = (state.learned.statistics, optax.tree.zeros_like(state.learned.parameters))
         if (pieces := self.config.train.accumulate) == 1:
-            (statistics, gradients), losses = add_piece(sums, whole)
+            (statistics, gradients), losses = add_piece(sums, (0, whole))
         else:
             # A piece takes every n-th row, so that it has rows on every device.
             split = jax.tree.map(
                 lambda x: x.reshape(-1, pieces, *x.shape[1:]).swapaxes(0, 1), whole
             )
-            (statistics, gradients), losses = jax.lax.scan(add_piece, sums, split)
+            (statistics, gradients), losses = jax.lax.scan(
+                add_piece, sums, (jnp.arange(pieces), split)
+            )
         gradients = optax.tree.scale(1 / pieces, gradients)
         return self._advanced(state, gradients, statistics), jax.tree.map(jnp.mean, losses)
 
-    def _augmented(self, batch: Batch, step: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    def _augmented(self, batch: Batch, key: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         inputs = batch.inputs if batch.flipped is None else flip(batch.inputs, batch.flipped)
         if not self.augmentation:
             return inputs, None
-        change, mix = jax.random.split(jax.random.fold_in(jax.random.key(self.config.seed), step))
+        change, mix = jax.random.split(key)
         inputs, _ = self.augmentation(change, inputs)
         return self.augmentation.mix(mix, inputs) if self.augmentation.mixup else (inputs, None)
 
@@ -93,13 +98,14 @@ class Update:
         frozen: Weights,
         parameters: dict[str, Any],
         statistics: Weights,
+        key: jax.Array,
         inputs: jax.Array,
         targets: Targets,
         mixed_in: Targets,
         own_share: jax.Array | None,
     ) -> tuple[jax.Array, tuple[Weights, Losses]]:
         backbone, tuned = self.network.backbone, Learned(parameters, statistics).tuned_weights()
-        features, tuned = backbone.run(tuned, backbone.apply(frozen, inputs), train=True)
+        features, tuned = backbone.run(tuned, backbone.apply(frozen, inputs), key)
         variables = Variables({}, scalers, parameters["heads"])
         losses_for = partial(
             self._losses, variables, parameters.get("centers"), unit_length(features)

@@ -30,19 +30,19 @@ class Verifier(NamedTuple):
 
     def score(self, first: jax.Array, second: jax.Array) -> jax.Array:
         """The log-likelihood ratio of one class against two, for projected rows side by side."""
-        shared = (first * second * self._shared_weights()).sum(-1)
-        return shared + (self._own_terms(first) + self._own_terms(second))
+        shared = (first * second * self.shared_weights()).sum(-1)
+        return shared + (self.own_terms(first) + self.own_terms(second))
 
     def score_all(self, first: jax.Array, second: jax.Array) -> jax.Array:
         """As `score`, for every row of `first` against every row of `second`."""
-        shared = jnp.matmul(first * self._shared_weights(), second.T, precision="highest")
-        return shared + (self._own_terms(first)[:, None] + self._own_terms(second))
+        shared = jnp.matmul(first * self.shared_weights(), second.T, precision="highest")
+        return shared + (self.own_terms(first)[:, None] + self.own_terms(second))
 
-    def _shared_weights(self) -> jax.Array:
+    def shared_weights(self) -> jax.Array:
         return self.ratios / (1 + 2 * self.ratios)
 
-    def _own_terms(self, projected: jax.Array) -> jax.Array:
-        weights = self._shared_weights() * self.ratios / (2 + 2 * self.ratios)
+    def own_terms(self, projected: jax.Array) -> jax.Array:
+        weights = self.shared_weights() * self.ratios / (2 + 2 * self.ratios)
         constant = jnp.sum(jnp.log1p(self.ratios) - jnp.log1p(2 * self.ratios) / 2)
         return constant / 2 - (projected**2 * weights).sum(-1)
 

@@ -12,7 +12,7 @@ from carjax.data.sources import compcars, parquet, prepared
 from carjax.data.sources.custom import read_custom
 from carjax.data.sources.layout import find
 from carjax.data.sources.stanford import read_stanford
-from carjax.data.sources.surveillance import read_surveillance
+from carjax.data.sources.surveillance import read_colors, read_surveillance
 from carjax.data.table import TEST, Dataset
 from carjax.errors import CarjaxError
 from carjax.storage import cache_folder, fingerprint, make_once
@@ -26,6 +26,7 @@ SOURCES: dict[str, Callable[[Path, ConfigDict], Dataset]] = {
     "compcars_surveillance": read_surveillance,
     "stanford_cars": read_stanford,
     "custom": read_custom,
+    "colors": read_colors,
 }
 SYNTHETIC_NOTICE = (
     "This is a SYNTHETIC sample that carjax drew itself: its figures say nothing about real cars."
@@ -35,12 +36,19 @@ SYNTHETIC_NOTICE = (
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
 
 
+def register_source(name: str, reader: Callable[[Path, ConfigDict], Dataset]) -> None:
+    SOURCES[name] = reader
+
+
 def read_source(settings: ConfigDict) -> Dataset:
     """The table as the annotations give it, before any photo is read."""
     if settings.source not in SOURCES:
         raise CarjaxError(f"data.source is one of {', '.join(SOURCES)}; not {settings.source!r}.")
     root = _root(settings)
-    if root.is_dir() and (marker := find(root, prepared.MARKER)):
+    is_own = not SOURCES[settings.source].__module__.startswith(__name__)
+    if is_own:
+        dataset = SOURCES[settings.source](root, settings)
+    elif root.is_dir() and (marker := find(root, prepared.MARKER)):
         dataset = prepared.read_prepared(marker.parent)
     elif parquet.parquet_files(root):
         dataset = parquet.read_parquet(root)
@@ -50,7 +58,9 @@ def read_source(settings: ConfigDict) -> Dataset:
         dataset = replace(dataset, synthetic=True)
     if dataset.synthetic:
         log.warning(SYNTHETIC_NOTICE)
-    return replace(dataset, listed_test_ids=tuple(dataset.rows(TEST)["id"]))
+    return replace(
+        dataset, listed_test_ids=dataset.listed_test_ids or tuple(dataset.rows(TEST)["id"])
+    )
 
 
 def sample_folder() -> Path:
@@ -68,7 +78,7 @@ def sample_folder() -> Path:
 
 
 def _root(settings: ConfigDict) -> Path:
-    if settings.root is None and settings.source.startswith("compcars"):
+    if settings.root is None and settings.source.startswith(("compcars", "colors")):
         return sample_folder()
     if not settings.root:
         raise CarjaxError("data.root is empty. Say where the photos are: --config.data.root=PATH.")

@@ -15,7 +15,7 @@ from carjax.data.sources.stanford import CLASS_NAME, stanford_dataset
 from carjax.data.table import LEVELS, SPLIT_WORDS, TRAIN, Dataset, examples
 from carjax.errors import CarjaxError
 from carjax.progress import progress_bar
-from carjax.storage import cache_folder, fingerprint, make_once
+from carjax.storage import cache_folder, file_stamp, fingerprint, make_once
 
 log = logging.getLogger(__name__)
 
@@ -100,8 +100,7 @@ def _read_file(file: Path) -> pl.DataFrame:
     labels = [name for name in LABEL_COLUMNS if name in columns]
     if "image" not in columns:
         raise CarjaxError(f"{file} has no `image` column, only {', '.join(columns)}.")
-    status = file.stat()
-    key = fingerprint(str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    key = fingerprint(str(file.resolve()), file_stamp(file))
     folder, count = cache_folder("parquet") / f"{file.stem}-{key}", parquet.metadata.num_rows
     make_once(folder, lambda draft: _unpack(file, parquet, draft))
     images = pl.Series("image", [f"{folder}/row-{n}" for n in range(count)], pl.String)

@@ -1,6 +1,5 @@
 """The user's own photos, listed in a CSV table."""
 
-import logging
 import re
 from pathlib import Path, PureWindowsPath
 
@@ -11,10 +10,8 @@ from carjax.data.sources.spreadsheet import Cells, as_numbers, read_cells
 from carjax.data.table import BOX, COLUMNS, SPLIT_WORDS, VIEWPOINTS
 from carjax.errors import CarjaxError
 
-log = logging.getLogger(__name__)
-
 SYNONYMS = {
-    "image": "image_path image_file image_name file file_name filename file_path filepath path photo",
+    "image": "image_path image_file image_name file file_name filename filepath path photo",
     "make": "brand manufacturer",
     "year": "model_year",
     "color": "colour",
@@ -70,7 +67,9 @@ def read_headed_table(path: Path) -> tuple[Cells, dict[str, int]]:
 
 def image_paths(cells: Cells, column: int) -> pl.Series:
     """Absolute paths. Relative ones start from the table's folder."""
-    paths = cells.text(column).str.replace_all("\\", "/", literal=True).alias("image")
+    # carjax's own tables put an apostrophe before a name that a spreadsheet would run.
+    paths = cells.text(column).str.replace(r"^'([=+@-])", "$1")
+    paths = paths.str.replace_all("\\", "/", literal=True).alias("image")
     cells.refuse(paths.is_null(), column, "names no photo")
     folder = cells.path.parent
     on_drive = paths.str.contains(r"^([A-Za-z]:|/)/")

@@ -13,7 +13,7 @@ from carjax.data.sources.parquet import labelled_dataset
 from carjax.data.table import BOX, COLUMNS, PAIR_COLUMNS, SPLIT_WORDS, SPLITS, Dataset, examples
 from carjax.errors import CarjaxError
 from carjax.progress import progress_bar
-from carjax.storage import cache_folder, fingerprint, make_once, read_json
+from carjax.storage import cache_folder, file_stamp, fingerprint, make_once, read_json
 
 MARKER = "features.json"
 
@@ -50,13 +50,13 @@ def _restored(folder: Path, rows: pl.DataFrame, facts: dict[str, Any]) -> Datase
     table = examples(rows).with_columns(rows["id"].cast(pl.Int64))
     pairs = pl.DataFrame(facts["pairs"], PAIR_COLUMNS, orient="row")
     described = {key: facts[key] for key in ("name", "split_name", "synthetic", "unreadable")}
-    return Dataset(root=folder, table=table, pairs=pairs, **described)
+    listed = tuple(facts["listed_test_ids"])
+    return Dataset(root=folder, table=table, pairs=pairs, listed_test_ids=listed, **described)
 
 
 def _remembered_rows(shard: Path) -> pl.DataFrame:
     """Labels lie between the photos, so reading them means reading all. That is done once."""
-    status = shard.stat()
-    key = fingerprint(str(shard), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    key = fingerprint(str(shard), file_stamp(shard))
     memory = cache_folder("shards") / f"{key}.parquet"
     make_once(memory, lambda draft: _read_rows(shard).write_parquet(draft))
     return pl.read_parquet(memory, glob=False)

@@ -6,10 +6,12 @@ import polars as pl
 from ml_collections import ConfigDict
 
 from carjax.data.sources import compcars
+from carjax.data.sources.custom import read_custom
 from carjax.data.sources.layout import cell_text, read_mat
 from carjax.data.table import TEST, TRAIN, Dataset, examples
 from carjax.errors import CarjaxError
 
+NAMES_FILE = "sv_make_model_name.mat"
 OFFICIAL_SPLITS = {(31_148, 13_333): "official"}
 # Numbered from 0. The set's -1 means that the color could not be told.
 COLORS = (
@@ -27,7 +29,7 @@ COLORS = (
 
 
 def read_surveillance(root: Path, settings: ConfigDict) -> Dataset:
-    names_file = compcars.locate(root, "sv_make_model_name.mat", "sv_data")
+    names_file = compcars.locate(root, NAMES_FILE, "sv_data")
     root = names_file.parent
     lists = {
         split: compcars.read_list(root / f"{split}_surveillance.txt", r"\d+/[^/\s]+")
@@ -49,8 +51,15 @@ def read_surveillance(root: Path, settings: ConfigDict) -> Dataset:
     return Dataset("compcars_surveillance", root, table, split_name=split_name)
 
 
+def read_colors(root: Path, settings: ConfigDict) -> Dataset:
+    """Color labels: the surveillance set's, or those of the user's own folders or table."""
+    if root.is_dir() and compcars.search(root, NAMES_FILE):
+        return read_surveillance(root, settings)
+    return read_custom(root, settings)
+
+
 def _read_models(names_file: Path) -> pl.DataFrame:
-    """Names each model as the web set does, so that a model of one set can be tested on the other."""
+    """Names each model as the web set does, so that one set's classifier suits the other."""
     rows = [
         # Two names end in a stray quotation mark that the web set's lack.
         (sv_id, cell_text(make), (cell_text(model) or "").rstrip("\u2019"), int(web_id.item()))

@@ -21,6 +21,10 @@ OTHER = "other"
 MOST_CATEGORIES = 200
 
 
+def register_head(kind: str, head: type[Head]) -> None:
+    HEADS[kind] = head
+
+
 def build_heads(declared: ConfigDict, table: pl.DataFrame) -> dict[str, Head]:
     """One head for each task that the training rows in `table` have labels for."""
     kinds = {name: head.kind for name, head in declared.items() if name != OTHER and head.weight}

@@ -57,6 +57,11 @@ class Head(ABC):
         """The columns of the table that hold this head's labels."""
         return (self.name,)
 
+    @property
+    def answer_names(self) -> tuple[str, ...]:
+        """The keys that `describe` gives."""
+        return (self.name,)
+
     def initial_parameters(self, features: int) -> Parameters:
         return {"kernel": jnp.zeros((features, self.width)), "bias": jnp.zeros(self.width)}
 

@@ -59,6 +59,10 @@ class Tree(Head):
     def columns(self) -> tuple[str, ...]:
         return LEVELS
 
+    @property
+    def answer_names(self) -> tuple[str, ...]:
+        return tuple(self.taxonomy.classes)
+
     def encode(self, table: pl.DataFrame) -> Arrays:
         return self.taxonomy.encode(table)
 

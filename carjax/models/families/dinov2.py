@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from carjax.models.families.architecture import Architecture
+from carjax.models.families.transformer import Block, Patches, resize_positions
 from carjax.models.layers import layer_norm
-from carjax.models.transformer import Block, Patches, resize_positions
 
 
 @dataclass(frozen=True)
-class Dinov2:
+class Dinov2(Architecture):
     """The fields have the names and defaults of the checkpoint's config.json."""
 
     hidden_size: int = 768
@@ -24,10 +25,10 @@ class Dinov2:
     patch_size: int = 14
     layer_norm_eps: float = 1e-6
 
-    tuning_rate: ClassVar[float] = 0.01
-    bfloat16_gains_on_cpu: ClassVar[bool] = True
-    unused_tensors: ClassVar[str] = r"embeddings\.mask_token"
-    checkpoint_names: ClassVar[tuple[tuple[str, str], ...]] = (
+    tuning_rate = 0.01
+    bfloat16_gains_on_cpu = True
+    unused_tensors = r"embeddings\.mask_token"
+    checkpoint_names = (
         (r"^stem\.patches", "embeddings.patch_embeddings.projection"),
         (r"^stem", "embeddings"),
         (r"\.(query|key|value)\.", r".attention.attention.\1."),

@@ -2,19 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from carjax.models.families.architecture import Architecture
+from carjax.models.families.transformer import Block, Mlp, Patches, attend, resize_positions
 from carjax.models.layers import Linear, layer_norm
 from carjax.models.precision import product
-from carjax.models.transformer import Block, Mlp, Patches, attend, resize_positions
+
+BLOCK_NAMES = (
+    (r"^block_(\d+)\.(q|k|v|out)(uery|ey|alue)?\.", r"encoder.layers.\1.self_attn.\2_proj."),
+    (r"^block_(\d+)\.norm", r"encoder.layers.\1.layer_norm"),
+    (r"^block_(\d+)", r"encoder.layers.\1"),
+)
 
 
 @dataclass(frozen=True)
-class Siglip:
+class Siglip(Architecture):
     """The fields have the names and defaults of the checkpoint's `vision_config`."""
 
     hidden_size: int = 768
@@ -25,15 +32,13 @@ class Siglip:
     patch_size: int = 16
     layer_norm_eps: float = 1e-6
 
-    tuning_rate: ClassVar[float] = 0.02
-    bfloat16_gains_on_cpu: ClassVar[bool] = True
-    unused_tensors: ClassVar[str] = r"text_model\..*|logit_(scale|bias)"
-    checkpoint_names: ClassVar[tuple[tuple[str, str], ...]] = (
+    tuning_rate = 0.02
+    bfloat16_gains_on_cpu = True
+    unused_tensors = r"text_model\..*|logit_(scale|bias)"
+    checkpoint_names = (
         (r"^stem\.patches", "embeddings.patch_embedding"),
         (r"^stem\.positions", "embeddings.position_embedding.weight"),
-        (r"^block_(\d+)\.(q|k|v|out)(uery|ey|alue)?\.", r"encoder.layers.\1.self_attn.\2_proj."),
-        (r"^block_(\d+)\.norm", r"encoder.layers.\1.layer_norm"),
-        (r"^block_(\d+)", r"encoder.layers.\1"),
+        *BLOCK_NAMES,
         (r"^pool\.post_layernorm", "post_layernorm"),
         (r"^pool\.(in_proj|out_proj)", r"head.attention.\1"),
         (r"^pool", "head"),
@@ -46,15 +51,22 @@ class Siglip:
         is_siglip = config.get("model_type") in ("siglip", "siglip_vision_model")
         if not is_siglip or vision.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
             return None
-        return cls(**{f.name: vision.get(f.name, f.default) for f in fields(cls)})
+        return cls.with_fields_of(vision)
 
-    def stages(self, precision: str) -> dict[str, nn.Module]:
+    @classmethod
+    def with_fields_of(cls, tower: Mapping[str, Any]) -> Self:
+        return cls(**{f.name: tower.get(f.name, f.default) for f in fields(cls)})
+
+    def blocks(self, precision: str) -> dict[str, nn.Module]:
         heads, hidden = self.num_attention_heads, self.intermediate_size
-        blocks = {
+        return {
             f"block_{n}": Block(heads, hidden, self.layer_norm_eps, precision, tanh_gelu=True)
             for n in range(self.num_hidden_layers)
         }
-        return {"stem": Stem(self, precision), **blocks, "pool": AttentionPool(self, precision)}
+
+    def stages(self, precision: str) -> dict[str, nn.Module]:
+        pool = AttentionPool(self, precision)
+        return {"stem": Stem(self, precision), **self.blocks(precision), "pool": pool}
 
 
 class Stem(nn.Module):

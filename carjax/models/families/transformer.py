@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from carjax.models.layers import Linear, layer_norm
+from carjax.models.layers import Linear, exact_gelu, layer_norm
 from carjax.models.precision import product
 
 
@@ -73,10 +73,7 @@ class Mlp(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         hidden = Linear(self.hidden, self.precision, name="fc1")(x)
-        if self.tanh_gelu:
-            hidden = nn.gelu(hidden)
-        else:
-            hidden *= (1 + jax.lax.erf(hidden * 0.5**0.5)) / 2
+        hidden = nn.gelu(hidden) if self.tanh_gelu else exact_gelu(hidden)
         return Linear(x.shape[-1], self.precision, name="fc2")(hidden)
 
 

@@ -1,0 +1,34 @@
+"""A copy of a photo with its cars' boxes and names."""
+
+from typing import Any
+
+from PIL import Image, ImageDraw, ImageFont
+
+from carjax.data.table import LEVELS
+from carjax.inference.photos import Photo, upright
+
+INK, PAPER = "#10151c", "#ffd23f"
+
+
+def trusted_name(car: dict[str, Any]) -> str:
+    """The name as far as it can be trusted, and the rest of it as a guess."""
+    levels = [level for level in LEVELS if level in car]
+    depth = levels.index(car["level"]) + 1 if car.get("level") else 0
+    labels = [car[level]["label"] for level in levels]
+    guess = f"({' '.join(labels[depth:])}?)" if labels[depth:] else ""
+    return " ".join([*labels[:depth], guess]).strip()
+
+
+def draw(photo: Photo, cars: list[dict[str, Any]]) -> Image.Image:
+    """`cars` are as `predict` returns them for this photo."""
+    image = upright(photo).copy()
+    pen, size = ImageDraw.Draw(image), max(12, max(image.size) // 40)
+    font, pad = ImageFont.load_default(size), size // 4
+    for car in reversed(cars):
+        caption = ", ".join(filter(None, [trusted_name(car), car.get("color", {}).get("label")]))
+        pen.rectangle(car["box"], outline=PAPER, width=max(2, size // 7))
+        width, height = font.getlength(caption) + 2 * pad, size + 2 * pad
+        x, y = max(min(car["box"][0], image.width - width), 0), max(car["box"][1] - height, 0)
+        pen.rectangle((x, y, x + width, y + height), PAPER)
+        pen.text((x + pad, y + height / 2), caption, INK, font, anchor="lm")
+    return image

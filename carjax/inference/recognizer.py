@@ -1,0 +1,173 @@
+"""`carjax.load(run)`: predict, verify, search and embed, on paths, PIL images or arrays."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from carjax.config.defaults import DEFAULT_BACKBONE, DEFAULT_DETECTOR
+from carjax.errors import CarjaxError
+from carjax.inference.answers import Answerer
+from carjax.inference.embedder import Embedder, embed_cars, embed_largest
+from carjax.inference.gallery import Gallery
+from carjax.inference.matcher import Matcher
+from carjax.inference.photos import Photo, Photos, is_one_photo
+from carjax.inference.saved import SavedModel
+from carjax.inference.zero_shot import zero_shot_model
+from carjax.models.detector import Detector
+
+log = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+
+
+def load(
+    run: PathLike | None = None,
+    color_run: PathLike | None = None,
+    *,
+    labels: PathLike | Sequence[str] | None = None,
+    backbone: str | None = None,
+    detector: str = DEFAULT_DETECTOR,
+    precision: str | None = None,
+) -> "Recognizer":
+    """Opens a trained model or, without `run`, names cars zero-shot.
+
+    Args:
+      run: a run's folder.
+      color_run: a run that gives the color.
+      labels: for zero-shot, names or a file with one a line. By default the built-in catalog.
+      backbone: for zero-shot, a SigLIP checkpoint.
+      detector: a Hub id or a folder. It is loaded when it is first needed.
+      precision: by default the one that the model was trained at.
+    """
+    if run is None:
+        models = [zero_shot_model(backbone or DEFAULT_BACKBONE, labels, precision or "auto")]
+    elif labels is not None or backbone:
+        raise CarjaxError("A run has its own labels and backbone. Those options are for zero-shot.")
+    else:
+        models = [SavedModel.load(Path(run).expanduser(), precision)]
+    if color_run is not None:
+        models.append(
+            _color_only(SavedModel.load(Path(color_run).expanduser(), precision), color_run)
+        )
+    if any(model.trained_on.get("synthetic") for model in models):
+        log.warning("This model was trained on the synthetic sample, and knows no real cars.")
+    return Recognizer(models, detector)
+
+
+def _color_only(model: SavedModel, run: PathLike) -> SavedModel:
+    if "color" not in model.network.heads:
+        raise CarjaxError(f"{run} has no color head. Train one with the `color` config.")
+    return replace(
+        model, network=replace(model.network, heads={"color": model.network.heads["color"]})
+    )
+
+
+class Recognizer:
+    """With `detect=False`, each method takes the whole photo as the car."""
+
+    def __init__(self, models: Sequence[SavedModel], detector: str) -> None:
+        self.model, self._detector_name = models[0], detector
+        self.embedders: list[Embedder] = []
+        self._answerers = [(Answerer(model), self._embedder_for(model)) for model in models]
+
+    def predict(self, photos: Photos, detect: bool = True) -> Any:
+        """For one photo, `{"image": ..., "cars": [...]}`. For several or a folder, a list of them.
+
+        One bad photo raises. Among several, it gives `{"image": ..., "error": ...}`.
+        """
+        records = list(self.stream(photos, detect))
+        if not is_one_photo(photos):
+            return records
+        if "error" in records[0]:
+            raise CarjaxError(f"{records[0]['image'] or 'The photo'}: {records[0]['error']}")
+        return records[0]
+
+    def stream(self, photos: Photos, detect: bool = True) -> Iterator[dict[str, Any]]:
+        """As `predict`, a record at a time, in constant memory."""
+        for cars, features in embed_cars(photos, self.embedders, self.detector(detect)):
+            if cars.error:
+                yield {"image": cars.image, "error": cars.error}
+                continue
+            described: list[dict[str, Any]] = [{"box": box} for box in cars.boxes]
+            for car, score in zip(described, cars.scores, strict=False):
+                car["detection_score"] = round(score, 4)
+            for car, by_embedder in zip(described, features, strict=True):
+                for answer, place in self._answerers:
+                    car |= answer(by_embedder[place])
+            yield {"image": cars.image, "cars": described}
+
+    def answer_names(self) -> list[str]:
+        """The keys that a car can have answers under, attributes included."""
+        return list(dict.fromkeys(name for answer, _ in self._answerers for name in answer.names()))
+
+    def embed(self, photos: Photos, detect: bool = True) -> np.ndarray:
+        """The backbone's pooled features of each photo's largest car, a row a photo."""
+        rows = []
+        for image, found in embed_largest(photos, self.embedders[0], self.detector(detect)):
+            if isinstance(found, str):
+                raise CarjaxError(f"{image or 'The photo'}: {found}")
+            rows.append(found)
+        return np.array(rows)
+
+    def verify(
+        self,
+        first: Photo,
+        second: Photo,
+        detect: bool = True,
+        false_accept_rate: float | None = None,
+    ) -> dict[str, Any]:
+        """Whether the largest cars of two photos are of one model."""
+        threshold = self.matcher.decision.threshold_at(false_accept_rate)
+        if not (is_one_photo(first) and is_one_photo(second)):
+            raise CarjaxError("verify compares two photos. For a folder, use search.")
+        projected = self.matcher.project(self.embed([first, second], detect))
+        return self.matcher.judge(self.matcher.score(*projected), threshold)
+
+    def gallery(self, photos: Photos, detect: bool = True) -> Gallery:
+        """Indexes files for `search`, embedding only the new or changed ones."""
+        return Gallery.index(photos, self.embedders[0], self.detector(detect), self.matcher)
+
+    def search(
+        self,
+        photo: Photo,
+        gallery: Gallery | Photos,
+        detect: bool = True,
+        top: int = 10,
+        false_accept_rate: float | None = None,
+    ) -> list[dict[str, Any]]:
+        """The gallery's photos that are likeliest to show the same model, the best first."""
+        threshold = self.matcher.decision.threshold_at(false_accept_rate)
+        if top < 1 or not is_one_photo(photo):
+            raise CarjaxError("search takes one photo, and a top of at least 1.")
+        query = self.matcher.project(self.embed(photo, detect))[0]
+        gallery = gallery if isinstance(gallery, Gallery) else self.gallery(gallery, detect)
+        return [
+            {"image": image} | self.matcher.judge(llr, threshold)
+            for image, llr in gallery.best(query, top)
+        ]
+
+    @cached_property
+    def matcher(self) -> Matcher:
+        return Matcher.of(self.model)
+
+    def detector(self, detect: bool) -> Detector | None:
+        return self._detector if detect else None
+
+    @cached_property
+    def _detector(self) -> Detector:
+        return Detector(self._detector_name)
+
+    def _embedder_for(self, model: SavedModel) -> int:
+        """Models that share a backbone share its forward pass."""
+        new = Embedder(model.network.backbone, model.variables.backbone, model.margin)
+        for place, embedder in enumerate(self.embedders):
+            if embedder.key == new.key:
+                return place
+        self.embedders.append(new)
+        return len(self.embedders) - 1

@@ -1,0 +1,96 @@
+"""A recognizer that needs no training: its heads' weights are the features of names."""
+
+import os
+import re
+import tomllib
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+
+from carjax.data.sources.layout import read_text
+from carjax.data.taxonomy import ClassPath, class_name
+from carjax.errors import CarjaxError
+from carjax.inference.saved import SavedModel
+from carjax.models.heads import Categorical, Head, Tree
+from carjax.models.network import Network, Variables
+from carjax.models.pretrained import load_backbone
+from carjax.models.scaler import Scaler
+from carjax.models.text import CAR_PROMPT, TextTower
+
+MOST_LABELS = 100_000
+MARGIN = 0.1
+COLORS = "black white silver gray red orange yellow green blue purple pink brown beige".split()  # noqa: SIM905
+TYPES = (
+    "sedan",
+    "hatchback",
+    "SUV",
+    "coupe",
+    "convertible",
+    "station wagon",
+    "pickup truck",
+    "minivan",
+    "van",
+)
+
+
+def catalog() -> dict[str, list[str]]:
+    """Models by make."""
+    listed = tomllib.loads(files(__package__).joinpath("catalog.toml").read_text("utf-8"))
+    return {make: re.split(r",\s*", models.strip()) for make, models in listed.items()}
+
+
+def zero_shot_model(
+    backbone_name: str, labels: str | os.PathLike[str] | Sequence[str] | None, precision: str
+) -> SavedModel:
+    if labels is None:
+        leaves = [(make, model, None) for make, models in catalog().items() for model in models]
+    else:
+        leaves = parse_labels(labels)
+    backbone, weights = load_backbone(backbone_name)
+    backbone = backbone.configured(precision)
+    if (tower := TextTower.of(backbone)) is None:
+        raise CarjaxError(f"{backbone_name} has no text tower. Use a SigLIP checkpoint, or --run.")
+    prompts: list[tuple[Head, list[str]]] = [
+        (
+            Tree("tree", tuple(leaves), "flat"),
+            [CAR_PROMPT.format(class_name(leaf)) for leaf in leaves],
+        ),
+        (
+            Categorical("color", tuple(COLORS)),
+            [CAR_PROMPT.format(f"{color} car") for color in COLORS],
+        ),
+        (Categorical("type", TYPES, attribute=True), list(map(CAR_PROMPT.format, TYPES))),
+    ]
+    features = tower.logit_scale * tower.embed([text for _, texts in prompts for text in texts])
+    kernels = np.split(features.T, np.cumsum([head.width for head, _ in prompts])[:-1], axis=1)
+    heads = {head.name: head for head, _ in prompts}
+    variables = Variables(
+        weights,
+        dict.fromkeys(heads, Scaler(np.float32(0), np.float32(1))),
+        {
+            name: {"kernel": kernel, "bias": np.float32(0)}
+            for name, kernel in zip(heads, kernels, strict=True)
+        },
+    )
+    reason = "it is zero-shot, and a verifier is trained. Give a run"
+    return SavedModel(Network(backbone, heads), variables, MARGIN, why_no_verifier=reason)
+
+
+def parse_labels(labels: str | os.PathLike[str] | Sequence[str]) -> list[ClassPath]:
+    """Splits names such as `Land Rover Defender 2020` into make, model and year."""
+    if isinstance(labels, str | os.PathLike):
+        labels = read_text(Path(labels).expanduser()).splitlines()
+    names: dict[str, str] = {}
+    for line in labels:
+        # A spreadsheet may have put the name in quotes, or in several cells.
+        if name := " ".join(re.sub(r'[,;"]', " ", line).split()):
+            names.setdefault(name.casefold(), name)
+    if not 2 <= len(names) <= MOST_LABELS:
+        raise CarjaxError(f"Give from 2 to {MOST_LABELS:,} labels, one a line, not {len(names):,}.")
+    long_makes = "|".join(re.escape(make) for make in catalog() if " " in make)
+    year = r"(?:19|20)\d\d"
+    pattern = re.compile(rf"(?:({year}) )?(?:({long_makes}|\S+) )?(.+?)(?: ({year}))?", re.I)
+    matches = filter(None, map(pattern.fullmatch, names.values()))
+    return list(dict.fromkeys((match[2], match[3], match[4] or match[1]) for match in matches))

@@ -1,0 +1,65 @@
+"""ResNets (He et al. 2015), as timm and torchvision lay them out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import flax.linen as nn
+import jax
+
+from carjax.models.convolution import max_pool
+from carjax.models.families.architecture import Architecture
+from carjax.models.layers import Conv, Weightless, batch_norm, mean_pool
+
+
+@dataclass(frozen=True)
+class ResNet(Architecture):
+    depths: Sequence[int]
+    bottleneck: bool
+    width: int = 64
+
+    unused_tensors = r"fc\..*"
+    checkpoint_names = ((r"stem\.", ""), (r"(layer\d)_", r"\1."))
+
+    def stages(self, precision: str) -> dict[str, nn.Module]:
+        blocks = {
+            f"layer{layer + 1}_{n}": Residual(
+                self.width << layer, 2 if layer and not n else 1, self.bottleneck, precision
+            )
+            for layer, depth in enumerate(self.depths)
+            for n in range(depth)
+        }
+        return {"stem": Stem(self.width, precision), **blocks, "pool": Weightless(mean_pool)}
+
+
+class Stem(nn.Module):
+    width: int
+    precision: str
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        x = batch_norm(train, "bn1")(Conv(self.width, 7, self.precision, 2, name="conv1")(x))
+        return nn.relu(max_pool(x, padding=1))
+
+
+class Residual(nn.Module):
+    width: int
+    stride: int
+    bottleneck: bool
+    precision: str
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        width, stride = self.width, self.stride
+        if self.bottleneck:
+            convolutions = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+        else:
+            convolutions = [(width, 3, stride), (width, 3, 1)]
+        branch = x
+        for n, (features, size, step) in enumerate(convolutions, 1):
+            branch = nn.relu(branch) if n > 1 else branch
+            branch = Conv(features, size, self.precision, step, name=f"conv{n}")(branch)
+            branch = batch_norm(train, f"bn{n}")(branch)
+        if x.shape != branch.shape:
+            x = Conv(branch.shape[-1], 1, self.precision, stride, name="downsample.0")(x)
+            x = batch_norm(train, "downsample.1")(x)
+        return nn.relu(x + branch)

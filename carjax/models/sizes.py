@@ -1,0 +1,33 @@
+"""How large each backbone is, counted from its traced network."""
+
+from dataclasses import dataclass
+
+import jax
+
+from carjax.models.backbone import Backbone
+from carjax.storage import cache_folder, fingerprint, make_once, read_json, write_json
+
+
+@dataclass(frozen=True)
+class Size:
+    parameters: int
+    operations: int  # Floating-point ones, for a photo. A multiply-add counts as two.
+
+
+def parameter_count(weights: dict) -> int:
+    return sum(
+        array.size for stage in weights.values() for array in jax.tree.leaves(stage.get("params"))
+    )
+
+
+def size_of(backbone: Backbone) -> Size:
+    """Tracing takes seconds for the deepest networks, so the counts are remembered."""
+
+    def count() -> list[int]:
+        shapes = backbone.weight_shapes()
+        cost = backbone.lowered(shapes).cost_analysis()
+        return [parameter_count(shapes), int(cost["flops"])]
+
+    memory = cache_folder("sizes") / f"{fingerprint(backbone.to_json())}.json"
+    make_once(memory, lambda draft: write_json(draft, count()))
+    return Size(*read_json(memory))

@@ -1,0 +1,57 @@
+"""Reads a PyTorch checkpoint in the safetensors format into Flax variables, strictly."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax.traverse_util import empty_node, flatten_dict, unflatten_dict
+from safetensors import SafetensorError, safe_open
+
+from carjax.errors import CarjaxError
+
+LEAF_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
+KERNEL_AXES = {2: (1, 0), 4: (2, 3, 1, 0)}
+COLLECTIONS = ("params", "batch_stats")
+
+
+def read_torch_weights(
+    path: Path, shapes: dict[str, Any], renames: Sequence[tuple[str, str]], unused: str
+) -> dict[str, Any]:
+    """Fills all of `shapes`, and refuses a file with a tensor missing, left over or misshapen."""
+    weights = flatten_dict(shapes, keep_empty_nodes=True)
+    names = {key: _name(key, renames) for key, shape in weights.items() if shape is not empty_node}
+    ignored = re.compile(rf"{unused}|.*\.num_batches_tracked")
+    try:
+        with safe_open(path, "numpy") as file:
+            stored = {name for name in file.keys() if not ignored.fullmatch(name)}  # noqa: SIM118
+            _require_same_tensors(path, stored, set(names.values()))
+            for key, name in names.items():
+                tensor = file.get_tensor(name)
+                if key[-1] == "kernel":
+                    tensor = tensor.transpose(KERNEL_AXES.get(tensor.ndim))
+                if tensor.shape != weights[key].shape:
+                    raise CarjaxError(f"{name} in {path} has another shape than the network's.")
+                weights[key] = np.ascontiguousarray(tensor, np.float32)
+    except SafetensorError as error:
+        raise CarjaxError(f"{path} is damaged ({error}). Download it again.") from error
+    return unflatten_dict(weights)
+
+
+def _name(key: tuple[str, ...], renames: Sequence[tuple[str, str]]) -> str:
+    *modules, leaf = (part for part in key if part not in COLLECTIONS)
+    name = ".".join([*modules, LEAF_NAMES.get(leaf, leaf)])
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _require_same_tensors(path: Path, stored: set[str], wanted: set[str]) -> None:
+    faults = [
+        f"{len(names)} {fault} (such as {min(names)})"
+        for fault, names in (("missing", wanted - stored), ("unexpected", stored - wanted))
+        if names
+    ]
+    if faults:
+        raise CarjaxError(f"The tensors of {path} do not fit the network: {', '.join(faults)}.")

@@ -1,0 +1,179 @@
+"""A sweep's one table, its plot and its page."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+
+from carjax.errors import CarjaxError
+from carjax.report.page import write_page
+from carjax.report.tables import Table, write_csv
+from carjax.storage import written_whole
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SPREAD = "/std"
+# The first of these that differs between the points ranks them.
+HEADLINES = (
+    "val/year/top1",
+    "val/model/top1",
+    "val/make/top1",
+    "val/color/top1",
+    "val/verification/hard/joint_bayesian/eer",
+    "val/verification/medium/joint_bayesian/eer",
+    "val/verification/hard/svm/eer",
+    "val/attributes/max_speed/mae",
+    "val/attributes/type/accuracy",
+)
+LOWER_IS_BETTER = ("eer", "mae", "ece")
+MOST_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Row:
+    settings: Mapping[str, Any]
+    metrics: Mapping[str, float]
+    parameters: int | None = None
+
+
+def summarize(rows: Sequence[Row], rank_by: str | None) -> tuple[pl.DataFrame, str | None]:
+    """Rows that differ only by seed become one, with each metric's mean and standard deviation."""
+    if not rows:
+        return pl.DataFrame(), None
+    fields = [path for path in rows[0].settings if path != "seed"]
+    table = pl.DataFrame(
+        [
+            {path: _text(row.settings[path]) for path in fields}
+            | {"parameters": row.parameters, **row.metrics}
+            for row in rows
+        ],
+        infer_schema_length=None,
+    )
+    metrics = sorted(set(table.columns) - {*fields, "parameters"})
+    table = table.group_by(fields or pl.lit("all").alias("points"), maintain_order=True).agg(
+        pl.len().alias("seeds"),
+        pl.col("parameters").first(),
+        *(figure for m in metrics for figure in (pl.mean(m), pl.std(m).alias(m + SPREAD))),
+    )
+    if rank_by and rank_by not in metrics:
+        raise CarjaxError(f"No point has {rank_by}. See any point's metrics.json for the names.")
+    rank_by = rank_by or next(iter(_headlines(table)), None)
+    if rank_by:
+        descending = not rank_by.endswith(LOWER_IS_BETTER)
+        table = table.sort(rank_by, descending=descending, nulls_last=True, maintain_order=True)
+    return table, rank_by
+
+
+def sweep_table(table: pl.DataFrame, rank_by: str | None) -> Table:
+    """The settings and a few headline figures. The CSV has them all."""
+    shown = list(dict.fromkeys(filter(None, [rank_by, *_headlines(table)])))[:MOST_SHOWN]
+    metrics = [m for name in shown for m in (name, _test_twin(name)) if m in table.columns]
+    metrics = metrics or [m for m in table.columns if m.endswith("/top1")]
+    rows = [
+        [row[field] for field in _fields(table)]
+        + [_figure(row[m], row[m + SPREAD]) for m in metrics]
+        for row in table.iter_rows(named=True)
+    ]
+    headings = [m.replace("verification/", "").replace("attributes/", "") for m in metrics]
+    return Table(f"Ranked by {rank_by}" if rank_by else "Points", _fields(table) + headings, rows)
+
+
+def plot_sweep(table: pl.DataFrame, metric: str) -> "Figure":
+    """Against the backbone's size or the swept number where there is one, or else by name."""
+    from matplotlib.figure import Figure
+
+    fields = [field for field in _fields(table) if table[field].n_unique() > 1] or _fields(table)
+    names = [", ".join(row) for row in table.select(fields).iter_rows()]
+    numbers = table[fields[0]].cast(pl.Float64, strict=False)
+    by_size = fields == ["model.backbone"] and table["parameters"].n_unique() > 1
+    by_number = len(fields) == 1 and not numbers.null_count()
+    figure = Figure(
+        (8, 5 if by_size or by_number else 1.5 + 0.35 * len(table)), layout="constrained"
+    )
+    axes = figure.subplots()
+    places = (table["parameters"] if by_size else numbers).to_numpy()
+    for name in (
+        name for name in dict.fromkeys([metric, _test_twin(metric)]) if name in table.columns
+    ):
+        means, spreads = table[name].to_numpy(), table[name + SPREAD].fill_null(0).to_numpy()
+        if by_size or by_number:
+            axes.errorbar(places, means, spreads, fmt="o", capsize=3, label=name)
+        else:
+            axes.errorbar(
+                means, -np.arange(len(table)), xerr=spreads, fmt="o", capsize=3, label=name
+            )
+    if by_size or by_number:
+        axes.set_xscale(
+            "log" if places.min() > 0 and places.max() > 10 * places.min() else "linear"
+        )
+        axes.set_xlabel("parameters" if by_size else fields[0])
+        for name, place, mean in zip(names if by_size else (), places, table[metric], strict=False):
+            axes.annotate(
+                name,
+                (place, mean),
+                (4, 4),
+                textcoords="offset points",
+                fontsize=8,
+                parse_math=False,
+            )
+    else:
+        axes.set_yticks(-np.arange(len(table)), names, parse_math=False)
+        axes.set_title(", ".join(fields), fontsize=9, loc="left", wrap=True)
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside lower center", fontsize=8, frameon=False)
+    return figure
+
+
+def write_sweep_report(
+    folder: Path,
+    table: pl.DataFrame,
+    rank_by: str | None,
+    failures: Mapping[str, str],
+    notice: str | None,
+) -> None:
+    write_csv(folder / "sweep.csv", table)
+    plot = None
+    if metric := rank_by or next((m for m in table.columns if m.endswith("/top1")), None):
+        with written_whole(folder / "sweep.png") as draft:
+            plot_sweep(table, metric).savefig(draft, format="png", dpi=120)
+            plot = base64.b64encode(draft.read_bytes()).decode()
+    tables = [sweep_table(table, rank_by)]
+    write_page(
+        folder / "report.html",
+        "sweep.html",
+        tables=tables,
+        plot=plot,
+        failures=failures,
+        notice=notice,
+    )
+
+
+def _headlines(table: pl.DataFrame) -> list[str]:
+    present = [name for name in HEADLINES if name in table.columns]
+    return [name for name in present if table[name].n_unique() > 1] or present[:1]
+
+
+def _test_twin(name: str) -> str:
+    rest = name.removeprefix("val/")
+    return rest if rest.startswith(("verification/", "attributes/", "test/")) else f"test/{rest}"
+
+
+def _fields(table: pl.DataFrame) -> list[str]:
+    return table.columns[: table.columns.index("seeds")]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return " ".join(map(str, value))
+    return "unset" if value is None else str(value)
+
+
+def _figure(mean: float | None, spread: float | None) -> str:
+    if mean is None:
+        return ""
+    return f"{mean:.4f}" if spread is None else f"{mean:.4f} ± {spread:.4f}"
