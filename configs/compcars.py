@@ -12,7 +12,20 @@ from ml_collections import ConfigDict
 
 from carjax.config import make_config
 from carjax.config.recipes import COMPCARS_PAPER
+from carjax.data.sources.compcars import ATTRIBUTES
 from carjax.data.table import VIEWPOINTS
+
+BACKBONES = (
+    "siglip2_base_224",
+    "dinov2_small",
+    "convnext_tiny",
+    "resnet50",
+    "densenet121",
+    "inception_v4",
+    "inception_resnet_v2",
+    "vgg16",
+    "mobilenetv1_100",
+)
 
 
 def get_config(arg: str | None = None) -> ConfigDict:
@@ -53,12 +66,10 @@ def sweep_networks() -> Iterator[dict]:
 
 
 def sweep_backbones() -> Iterator[dict]:
-    """One backbone of each family whose weights are on the Hub."""
-    for backbone in (
-        *("siglip2_base_224", "dinov2_small", "convnext_tiny", "resnet50", "densenet121"),
-        *("mobilenetv1_100", "inception_v4", "inception_resnet_v2", "vgg16"),
-    ):
-        yield {"model.backbone": backbone}
+    """Classification by a backbone of each family whose weights are on the Hub."""
+    no_attributes = {f"heads.{name}.weight": 0.0 for name in ATTRIBUTES}
+    for backbone in BACKBONES:
+        yield {"model.backbone": backbone, "verifier.enabled": False, **no_attributes}
 
 
 def sweep_surveillance() -> Iterator[dict]:

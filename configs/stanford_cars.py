@@ -29,6 +29,7 @@ RECIPES = {
         "data.margin": 0.0,
         "heads.tree.structure": "flat",
         "heads.tree.whiten": False,
+        "heads.tree.text_prior": 0.0,
         "heads.tree.prior": 0.0,
         "train.optimizer": "sgd",
         "train.schedule": "constant",

@@ -34,9 +34,7 @@ def audit(arguments: Namespace) -> None:
     if not report["problems"]:
         print("No problems found." if report["photos_read"] else "No problems in the annotations.")
     if suspects := report.get("suspects"):
-        print(
-            f"Likely label errors: see {suspects['contact_sheet']}\nMark them in {suspects['table']}"
-        )
+        print(f"Likely label errors: {suspects['contact_sheet']}\nMark them in {suspects['table']}")
 
 
 def prepare(arguments: Namespace) -> None:

@@ -51,15 +51,14 @@ def predict(arguments: Namespace) -> int:
 
 
 def verify(arguments: Namespace) -> None:
-    verdict = _load(arguments).verify(*arguments.photos, arguments.detect, arguments.far)
+    first, second = arguments.photos
+    verdict = _load(arguments).verify(first, second, arguments.detect, arguments.far)
     if arguments.json:
         _print_json([verdict])
     else:
-        print(
-            f"{'The same model' if verdict['same'] else 'Different models'}: the log-likelihood ratio"
-            f" is {verdict['llr']:.2f} against a threshold of {verdict['threshold']:.2f}, and the"
-            f" probability of one model is {verdict['probability']:.3f}."
-        )
+        print("The same model." if verdict["same"] else "Different models.")
+        print("Log-likelihood ratio {llr:.2f}, threshold {threshold:.2f}.".format_map(verdict))
+        print("Probability of one model: {probability:.3f}.".format_map(verdict))
 
 
 def search(arguments: Namespace) -> None:

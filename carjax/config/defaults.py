@@ -20,6 +20,7 @@ def head(kind: str, **changes: Any) -> ConfigDict:
             "penalty": 1.0,  # On the squared weights, for each photo.
             "prior": 0.0,  # The same, for all photos together, so it fades as they grow.
             "label_smoothing": 0.0,
+            "text_prior": 0.0,  # At most this weight on zero-shot logits. For a frozen SigLIP.
             "whiten": False,  # Damp what varies within its classes. For a frozen backbone.
         }
     )
@@ -29,7 +30,7 @@ def head(kind: str, **changes: Any) -> ConfigDict:
 
 def classifier(kind: str, **changes: Any) -> ConfigDict:
     usual = {"attribute": False, "backbone_share": 1.0, "penalty": 0.0, "prior": 200.0}
-    return head(kind, **usual | {"whiten": True} | changes)
+    return head(kind, **usual | {"whiten": True, "text_prior": 0.4} | changes)
 
 
 def default_config() -> ConfigDict:
@@ -106,7 +107,7 @@ def _data() -> dict[str, Any]:
 
 def _train() -> dict[str, Any]:
     return {
-        "epochs": 30,
+        "epochs": 20,
         "batch_size": 256,  # Over all devices and hosts.
         "accumulate": 1,  # Take each batch in so many pieces, to save memory.
         "optimizer": "adamw",  # Or sgd, with momentum 0.9.

@@ -14,7 +14,7 @@ KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", t
 
 
 def flattened(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    fields = {}
+    fields: dict[str, Any] = {}
     for key, value in config.items():
         nested = isinstance(value, ConfigDict | Mapping)
         fields |= flattened(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}

@@ -49,7 +49,7 @@ class Augmentation:
             image = _streak(image, jax.random.ball(blur, 2) * self.motion_blur)
         if self.grayscale:
             luma = (image * jnp.array(LUMA)).sum(-1, keepdims=True)
-            image = jnp.where(jax.random.bernoulli(gray, self.grayscale), luma, image)
+            image = jnp.where(jax.random.uniform(gray) < self.grayscale, luma, image)
         if self.noise:
             image += 255 * self.noise * jax.random.normal(noise, image.shape)
         if self.erasing:
@@ -114,5 +114,5 @@ def _erase(key: jax.Array, image: jax.Array, chance: float) -> jax.Array:
     start = jax.random.uniform(place, (2, 1)) * (1 - size)
     along = jnp.linspace(0, 1, len(image))
     rows, columns = (along >= start) & (along < start + size)
-    covered = (rows[:, None] & columns & jax.random.bernoulli(whether, chance))[..., None]
+    covered = (rows[:, None] & columns & (jax.random.uniform(whether) < chance))[..., None]
     return jnp.where(covered, 255 * jax.random.uniform(paint, image.shape), image)

@@ -66,7 +66,6 @@ def _as_often_of_one_make(
     """Folds keep a make's models together, which would make their pairs harder than usual."""
     if usual["one_make"].all() or pairs["one_make"].all():
         return pairs
-    odds = [frame["one_make"].sum() / (~frame["one_make"]).sum() for frame in (pairs, usual)]
-    return pairs.filter(
-        ~pairs["one_make"].to_numpy() | (rng.random(len(pairs)) * odds[0] < odds[1])
-    )
+    found, wanted = (frame["one_make"].to_numpy() for frame in (pairs, usual))
+    kept = (wanted.sum() / (~wanted).sum()) / max(found.sum() / (~found).sum(), 1e-9)
+    return pairs.filter(~found | (rng.random(len(pairs)) < kept))

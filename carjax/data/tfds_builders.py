@@ -1,11 +1,11 @@
 """TensorFlow Datasets builders, which pack a data set into a few ArrayRecord shards."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import polars as pl
 import tensorflow_datasets as tfds
 from ml_collections import ConfigDict
@@ -19,10 +19,7 @@ from carjax.errors import CarjaxError
 
 
 class Cars(tfds.core.GeneratorBasedBuilder):
-    """Each example is a row of carjax's table, with the photo's own bytes and a flat label.
-
-    A missing text is empty, a missing number is NaN, and a missing label is -1.
-    """
+    """An example has the photo's own bytes, a flat label or -1, and its table row as JSON."""
 
     VERSION = tfds.core.Version("1.0.0")
 
@@ -33,20 +30,18 @@ class Cars(tfds.core.GeneratorBasedBuilder):
         super().__init__(data_dir=data_dir, file_format="array_record")
 
     def _info(self) -> tfds.core.DatasetInfo:
-        features = {
-            name: tfds.features.Text() if kind == pl.String else np.float64
-            for name, kind in self._table.schema.items()
-        }
         classes = self._taxonomy.classes.get(self._deepest or "", [])
-        features["image"] = tfds.features.Image()
-        features["label"] = tfds.features.ClassLabel(names=map(class_name, classes))
+        features = {
+            "image": tfds.features.Image(),
+            "label": tfds.features.ClassLabel(names=map(class_name, classes)),
+            "row": tfds.features.Text(),
+        }
         facts = {
             "name": self._dataset.name,
             "split_name": self._dataset.split_name,
             "synthetic": self._dataset.synthetic,
             "unreadable": dict(self._dataset.unreadable),
             "listed_test_ids": self._dataset.listed_test_ids,
-            "columns": self._table.columns,
             "pairs": self._dataset.pairs.rows(),
         }
         return tfds.core.DatasetInfo(
@@ -58,17 +53,13 @@ class Cars(tfds.core.GeneratorBasedBuilder):
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Iterator[tuple[int, dict]]]:
         labels = self._taxonomy.encode(self._table).get(self._deepest or "", -1)
-        table = self._table.with_columns(
-            pl.col(pl.String).fill_null(""),
-            pl.exclude(pl.String).cast(pl.Float64).fill_null(np.nan),
-            label=labels,
-        )
-        splits = table.partition_by("split", as_dict=True)
+        splits = self._table.with_columns(label=labels).partition_by("split", as_dict=True)
         return {split: self._generate_examples(rows) for (split,), rows in splits.items()}
 
     def _generate_examples(self, rows: pl.DataFrame) -> Iterator[tuple[int, dict]]:
         for row in rows.iter_rows(named=True):
-            yield int(row["id"]), row | {"image": read_photo(row["image"])}
+            example = {"image": read_photo(row.pop("image")), "label": row.pop("label")}
+            yield row["id"], example | {"row": json.dumps(row)}
 
 
 class Compcars(Cars):

@@ -91,7 +91,7 @@ def evaluate(
         len(rows),
         "Evaluating",
     )
-    totals: dict[tuple[str, str, str], np.ndarray] = {}
+    totals: dict[tuple[str, str, str], Any] = {}
     per_photo = []
     for sums, *outputs in results:
         totals = {key: totals.get(key, 0) + np.float64(value) for key, value in sums.items()}

@@ -11,12 +11,15 @@ from ml_collections import ConfigDict
 from carjax.data.pairs import draw_pairs
 from carjax.data.splits import deal_models, model_numbers
 from carjax.data.table import TRAIN, VAL, VERIFICATION_TRAIN, Dataset, in_split
+from carjax.models.backbone import weights_digest
 from carjax.verification.decision import Decision
 from carjax.verification.estimator import largest_size
 from carjax.verification.protocol import Outcomes, Pairs, Problem, Result, Settings, Trial, verify
 
 VALIDATION_PAIRS, SVM_PAIRS = 10_000, 50_000  # Of each kind.
 FEWEST_MODELS, MOST_PHOTOS = 4, 50_000
+# A sweep over the heads' settings poses the same problem at every point.
+_latest: dict[tuple, Result] = {}
 
 
 class NoVerifier(Exception):
@@ -81,7 +84,11 @@ class Verification:
 
         test = filled(self.problem.test) if tested else Trial(embeddings[:0], {})
         problem = self.problem._replace(validation=filled(self.problem.validation), test=test)
-        return jax.device_get(verify(problem, self.settings))
+        key = (weights_digest(problem._asdict()), str(jax.tree.structure(problem)), self.settings)
+        if key not in _latest:
+            _latest.clear()
+            _latest[key] = jax.device_get(verify(problem, self.settings))
+        return _latest[key]
 
     def decision(self, result: Result) -> Decision:
         """By the medium pairs, which are any two photos."""

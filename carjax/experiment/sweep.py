@@ -77,7 +77,7 @@ def sweep(
     rank_by: str | None = None,
     conclude: Conclusion | None = None,
 ) -> Sweep:
-    """Trains the points that are unfinished, or only the one at `index`, and tabulates all so far."""
+    """Trains the unfinished points, or only the one at `index`, and tabulates all so far."""
     config = load_config(config) if isinstance(config, str) else config
     show_progress()
     points = _limited(points)
@@ -127,7 +127,9 @@ def _laid_out(
 ) -> tuple[list[ConfigDict], list[Point], list[Path]]:
     """Each point's config, its value of every field that the sweep changes, and its folder."""
     paths = dict.fromkeys(path for point in points for path in point)
-    configs, settings, folders = [], [], []
+    configs: list[ConfigDict] = []
+    settings: list[Point] = []
+    folders: list[Path] = []
     for point in points:
         changed = override(copy.deepcopy(config), point)
         fields = flattened(changed)

@@ -14,7 +14,7 @@ from tensorboardX import SummaryWriter
 from carjax.config import load_config
 from carjax.config.checks import check
 from carjax.data.loading import with_splits
-from carjax.data.table import TRAIN, VAL, Dataset
+from carjax.data.table import TRAIN, VAL, VERIFICATION_TEST, VERIFICATION_TRAIN, Dataset, in_split
 from carjax.devices import Devices, is_lead, on_lead
 from carjax.errors import CarjaxError
 from carjax.evaluation.loop import Passes
@@ -68,6 +68,10 @@ def train(
     heads = build_heads(config.heads, dataset.rows(TRAIN, VAL))
     if "color" in heads and (config.augment.grayscale or config.augment.mixup):
         raise CarjaxError("augment.grayscale and augment.mixup change color. Turn them off.")
+    if not config.verifier.enabled:  # Photos that no task needs are not embedded.
+        tests_attributes = any(head.attribute for head in heads.values())
+        unneeded = [VERIFICATION_TEST] + [VERIFICATION_TRAIN] * (not tests_attributes)
+        dataset = dataset.with_table(dataset.table.remove(in_split(*unneeded)))
     backbone, weights = starting_backbone(config)
     backbone.split(weights, config.model.frozen)  # Refuses a wrong name before the folder is made.
     identity = {"data": dataset.content_hash(), "backbone weights": weights_digest(weights)}

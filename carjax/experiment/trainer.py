@@ -18,12 +18,11 @@ from carjax.evaluation.loop import Passes
 from carjax.evaluation.roles import Role, Roles
 from carjax.evaluation.verification import Verification
 from carjax.models.backbone import Weights
-from carjax.models.heads import head_settings
 from carjax.models.network import Network, Variables, unit_length
-from carjax.models.scaler import Scaler
 from carjax.training.feature_cache import Features, cached_features
 from carjax.training.loop import Feed, Loop
 from carjax.training.optimizer import make_optimizer
+from carjax.training.start import Start
 from carjax.training.state import State
 from carjax.training.step import Targets, Update
 
@@ -72,7 +71,8 @@ class Trainer:
             if resumed > steps.stop:
                 continue
             state = self._run(phase, steps, loop, probed, resumed)
-            probed = jax.device_get(state.variables({})) if phase.heads_only else None
+            reached = Start(state.scalers, state.variables({}).heads, state.anchors)
+            probed = jax.device_get(reached) if phase.heads_only else None
         variables = state.variables(self.prefix.frozen)
         heads = sharpened(jax.device_get(variables.heads), calibration_of(loop).sharpness)
         return variables._replace(heads=self.passes.devices.replicate(heads))
@@ -115,7 +115,7 @@ class Trainer:
         return Prefix(features, {}, tuned, augmentation)
 
     def _run(
-        self, phase: Phase, steps: range, loop: Loop, probed: Variables | None, resumed: int
+        self, phase: Phase, steps: range, loop: Loop, probed: Start | None, resumed: int
     ) -> State:
         config, table, rows = self.config, self.dataset.table, phase.role.rows
         flip = config.augment.flip and not phase.heads_only
@@ -124,10 +124,9 @@ class Trainer:
         models[rows] = model_numbers(table[rows])
         optimizer = make_optimizer(config.train, self.network.backbone, len(steps))
         update = Update(self.network, optimizer, config, prefix.augmentation, len(rows))
-        start = probed or self._fresh_heads(prefix, rows)
-        state = jax.jit(update.initial_state, static_argnums=3)(
-            prefix.tuned, start.scalers, start.heads, int(models.max()) + 1
-        )
+        start = probed or self._fresh_start(prefix, rows)
+        initial_state = jax.jit(update.initial_state, static_argnums=2)
+        state = initial_state(prefix.tuned, start, int(models.max()) + 1)
         if resumed > steps.start:
             state, loop.notes = loop.checkpoints.restore(state, self.passes.devices)
         else:
@@ -148,24 +147,14 @@ class Trainer:
         validation = validate if phase.validates else None
         return loop.run(phase.title, steps, update, state, prefix.frozen, feed, validation)
 
-    def _fresh_heads(self, prefix: Prefix, rows: np.ndarray) -> Variables:
-        size = self.network.backbone.feature_count(self.weights)
-        heads = {name: head.initial_parameters(size) for name, head in self.network.heads.items()}
+    def _fresh_start(self, prefix: Prefix, rows: np.ndarray) -> Start:
         if prefix.tuned:
-            return Variables({}, dict.fromkeys(heads, Scaler.plain(size)), heads)
-        rows = rows[:: len(rows) // SCALER_PHOTOS + 1]
-        features = prefix.inputs
+            return Start.plain(self.network, self.network.backbone.feature_count(self.weights))
+        rows, features = rows[:: len(rows) // SCALER_PHOTOS + 1], prefix.inputs
         if not isinstance(features, Features):
             features = self._prefix("all", Augmentation(), False).inputs
-        embeddings, table = np.asarray(unit_length(features[rows])), self.dataset.table[rows]
-        unwhitened = Scaler.fitted(embeddings)
-        scalers = {
-            name: Scaler.fitted(embeddings, class_numbers(table, head.columns))
-            if head_settings(self.config.heads, name).whiten
-            else unwhitened
-            for name, head in self.network.heads.items()
-        }
-        return Variables({}, scalers, heads)
+        embeddings = np.asarray(unit_length(features[rows]))
+        return Start.fitted(self.network, self.config, self.dataset.table[rows], embeddings)
 
 
 def calibration_of(loop: Loop) -> Calibration:

@@ -32,7 +32,7 @@ class Matcher:
         return float(self.verifier.score(first, second))
 
     def judge(self, llr: float, threshold: float) -> dict[str, Any]:
-        probability = float(self.decision.probability(np.float64(llr)))
+        probability = float(self.decision.probability(np.array(llr)))
         return {
             "llr": round(llr, 4),
             "probability": round(probability, 6),

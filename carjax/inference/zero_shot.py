@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from carjax.data.sources.layout import read_text
-from carjax.data.taxonomy import ClassPath, class_name
+from carjax.data.taxonomy import ClassPath
 from carjax.errors import CarjaxError
 from carjax.inference.saved import SavedModel
 from carjax.models.heads import Categorical, Head, Tree
 from carjax.models.network import Network, Variables
 from carjax.models.pretrained import load_backbone
 from carjax.models.scaler import Scaler
-from carjax.models.text import CAR_PROMPT, TextTower
+from carjax.models.text import TextTower
 
 MOST_LABELS = 100_000
 MARGIN = 0.1
@@ -44,6 +44,7 @@ def catalog() -> dict[str, list[str]]:
 def zero_shot_model(
     backbone_name: str, labels: str | os.PathLike[str] | Sequence[str] | None, precision: str
 ) -> SavedModel:
+    leaves: list[ClassPath]
     if labels is None:
         leaves = [(make, model, None) for make, models in catalog().items() for model in models]
     else:
@@ -52,27 +53,18 @@ def zero_shot_model(
     backbone = backbone.configured(precision)
     if (tower := TextTower.of(backbone)) is None:
         raise CarjaxError(f"{backbone_name} has no text tower. Use a SigLIP checkpoint, or --run.")
-    prompts: list[tuple[Head, list[str]]] = [
-        (
-            Tree("tree", tuple(leaves), "flat"),
-            [CAR_PROMPT.format(class_name(leaf)) for leaf in leaves],
-        ),
-        (
-            Categorical("color", tuple(COLORS)),
-            [CAR_PROMPT.format(f"{color} car") for color in COLORS],
-        ),
-        (Categorical("type", TYPES, attribute=True), list(map(CAR_PROMPT.format, TYPES))),
-    ]
-    features = tower.logit_scale * tower.embed([text for _, texts in prompts for text in texts])
-    kernels = np.split(features.T, np.cumsum([head.width for head, _ in prompts])[:-1], axis=1)
-    heads = {head.name: head for head, _ in prompts}
+    heads: dict[str, Head] = {
+        "tree": Tree("tree", tuple(leaves), "flat"),
+        "color": Categorical("color", COLORS),
+        "type": Categorical("type", TYPES, attribute=True),
+    }
+    tower.embed([text for head in heads.values() for text in head.prompts() if text])  # In one go.
+    layers = {
+        name: {"kernel": tower.classifier(head.prompts()), "bias": np.float32(0)}
+        for name, head in heads.items()
+    }
     variables = Variables(
-        weights,
-        dict.fromkeys(heads, Scaler(np.float32(0), np.float32(1))),
-        {
-            name: {"kernel": kernel, "bias": np.float32(0)}
-            for name, kernel in zip(heads, kernels, strict=True)
-        },
+        weights, dict.fromkeys(heads, Scaler(np.float32(0), np.float32(1))), layers
     )
     reason = "it is zero-shot, and a verifier is trained. Give a run"
     return SavedModel(Network(backbone, heads), variables, MARGIN, why_no_verifier=reason)

@@ -22,7 +22,7 @@ def convolve(
     if groups > 1 and jax.default_backend() == "cpu":
         # XLA's grouped convolution is many times slower on a CPU than this sum.
         taps = _taps(jnp.pad(x, [(0, 0), *pads, (0, 0)]), height, width, stride)
-        return sum(map(jnp.multiply, taps, kernel.reshape(-1, features)))
+        return functools.reduce(jnp.add, map(jnp.multiply, taps, kernel.reshape(-1, features)))
     return jax.lax.conv_general_dilated(
         x.astype(precision),
         kernel.astype(precision),

@@ -35,8 +35,14 @@ class Detector:
         if config.get("model_type") != "detr" or config.get("dilation"):
             raise CarjaxError(f"{name} is not a plain DETR, the one kind of detector carjax has.")
         labels = config["id2label"]
-        sizes = ("d_model", "encoder_ffn_dim", "encoder_attention_heads", "encoder_layers")
-        size = detr.DetrSize(*(config[key] for key in sizes), config["num_queries"], len(labels))
+        size = detr.DetrSize(
+            width=config["d_model"],
+            hidden=config["encoder_ffn_dim"],
+            heads=config["encoder_attention_heads"],
+            layers=config["encoder_layers"],
+            queries=config["num_queries"],
+            classes=len(labels),
+        )
         self.network = detr.Detr(size, resolve_precision(precision, gains_on_cpu=False))
         self._vehicles = [int(n) for n, label in labels.items() if label in VEHICLES]
         path = fetch(name, WEIGHTS_FILE, OFFLINE_ADVICE)
@@ -61,7 +67,8 @@ class Detector:
 @partial(jax.jit, static_argnums=0)
 def _detect(network: detr.Detr, weights: Any, pixels: jax.Array) -> tuple[jax.Array, jax.Array]:
     mean, deviation = map(jnp.array, IMAGENET)
-    logits, boxes = network.apply(weights, (pixels[None] / 255 - mean) / deviation)
+    outputs: Any = network.apply(weights, (pixels[None] / 255 - mean) / deviation)
+    logits, boxes = outputs
     center, size = jnp.split(boxes[0], 2, -1)
     corners = jnp.concatenate([center - size / 2, center + size / 2], -1)
     return jax.nn.softmax(logits[0]), corners.clip(0, 1)

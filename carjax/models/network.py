@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import polars as pl
 
 from carjax.models.backbone import Backbone, Weights
@@ -13,9 +14,9 @@ from carjax.models.heads.head import Arrays, Parameters
 from carjax.models.scaler import Scaler
 
 
-def unit_length(features: jax.Array) -> jax.Array:
+def unit_length(features: jax.Array | np.ndarray) -> jax.Array:
     """The embedding of a photo: its pooled features, at length one."""
-    return features * jax.lax.rsqrt(jnp.sum(features**2, -1, keepdims=True) + 1e-12)
+    return jax.lax.rsqrt(jnp.sum(features**2, -1, keepdims=True) + 1e-12) * features
 
 
 class Variables(NamedTuple):

@@ -49,14 +49,14 @@ def has_weights(name: str) -> bool:
 def _describe(name: Any) -> Backbone:
     config = read_json(fetch(name, "config.json"))
     kind = config.get("architecture") or config.get("model_type")
-    architecture = Siglip.from_checkpoint(config) or Dinov2.from_checkpoint(config)
-    if architecture is None and kind not in BACKBONES:
+    transformer = Siglip.from_checkpoint(config) or Dinov2.from_checkpoint(config)
+    if transformer is None and kind not in BACKBONES:
         raise CarjaxError(f"{name} is a {kind} network, which `carjax backbones` does not list.")
     folder = Path(name).expanduser()
     name = str(folder.resolve()) if folder.is_dir() else name
-    if architecture is None and "pretrained_cfg" not in config:
+    if transformer is None and "pretrained_cfg" not in config:
         return replace(BACKBONES[kind].backbone, name=name)
-    architecture = architecture or BACKBONES[kind].backbone.architecture
+    architecture = transformer or BACKBONES[kind].backbone.architecture
     return Backbone(name, architecture, *_input_settings(name, config))
 
 

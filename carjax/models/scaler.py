@@ -31,7 +31,12 @@ class Scaler(NamedTuple):
         """For a backbone that is tuned, whose embeddings will not stay where they start."""
         return cls(np.zeros(dimensions, np.float32), np.array(dimensions**0.5, np.float32))
 
-    def __call__(self, embeddings: jax.Array) -> jax.Array:
+    def equivalent_layer(self, kernel: np.ndarray) -> dict[str, Any]:
+        """The layer that gives, after this map, what `kernel` gives without it."""
+        undone = np.linalg.solve(self.scale, kernel) if self.scale.ndim else kernel / self.scale
+        return {"kernel": undone, "bias": self.center @ kernel}
+
+    def __call__(self, embeddings: jax.Array | np.ndarray) -> jax.Array:
         return jnp.dot(embeddings - self.center, self.scale, precision="highest")
 
 

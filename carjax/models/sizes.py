@@ -1,6 +1,7 @@
 """How large each backbone is, counted from its traced network."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
@@ -25,7 +26,7 @@ def size_of(backbone: Backbone) -> Size:
 
     def count() -> list[int]:
         shapes = backbone.weight_shapes()
-        cost = backbone.lowered(shapes).cost_analysis()
+        cost: Any = backbone.lowered(shapes).cost_analysis()
         return [parameter_count(shapes), int(cost["flops"])]
 
     memory = cache_folder("sizes") / f"{fingerprint(backbone.to_json())}.json"

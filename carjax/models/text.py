@@ -23,7 +23,6 @@ from carjax.models.torch_weights import read_torch_weights
 from carjax.progress import progress_bar
 from carjax.storage import file_stamp, fingerprint, read_json
 
-CAR_PROMPT = "a photo of a {}."
 TOKENS = 64
 BATCH_SIZE = 16
 VOCABULARY = "text_model.embeddings.token_embedding.weight"
@@ -74,6 +73,14 @@ class TextTower:
             logit_scale = float(np.exp(file.get_tensor("logit_scale").item()))
         encoder = Encoder(Siglip.with_fields_of(text), vision.hidden_size, backbone.precision)
         return cls(name, path, encoder, logit_scale)
+
+    def classifier(self, prompts: Sequence[str | None]) -> np.ndarray:
+        """A kernel from embeddings to zero-shot logits. An output with no prompt stays at zero."""
+        given = [n for n, prompt in enumerate(prompts) if prompt]
+        features = self.embed(list(filter(None, prompts)))
+        kernel = np.zeros((self.encoder.features, len(prompts)), np.float32)
+        kernel[:, given] = self.logit_scale * (features - features.mean(0)).T
+        return kernel
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """Unit-length features, each computed once and then cached."""

@@ -87,7 +87,7 @@ def plot_sweep(table: pl.DataFrame, metric: str) -> "Figure":
     """Against the backbone's size or the swept number where there is one, or else by name."""
     from matplotlib.figure import Figure
 
-    fields = [field for field in _fields(table) if table[field].n_unique() > 1] or _fields(table)
+    fields = _fields(table)
     names = [", ".join(row) for row in table.select(fields).iter_rows()]
     numbers = table[fields[0]].cast(pl.Float64, strict=False)
     by_size = fields == ["model.backbone"] and table["parameters"].n_unique() > 1
@@ -164,7 +164,9 @@ def _test_twin(name: str) -> str:
 
 
 def _fields(table: pl.DataFrame) -> list[str]:
-    return table.columns[: table.columns.index("seeds")]
+    """The settings that tell the rows apart."""
+    fields = table.columns[: table.columns.index("seeds")]
+    return [field for field in fields if table[field].n_unique() > 1] or fields
 
 
 def _text(value: Any) -> str:

@@ -9,8 +9,10 @@ import polars as pl
 
 from carjax.storage import written_whole
 
-ORDER = ("make", "model", "year", "easy", "medium", "hard", "joint_bayesian")
-ORDER += ("top1", "top5", "top1_per_class", "accuracy", "auc", "eer", "mae")
+ORDER = (
+    *("make", "model", "year", "easy", "medium", "hard", "joint_bayesian"),
+    *("top1", "top5", "top1_per_class", "accuracy", "auc", "eer", "mae"),
+)
 HEADINGS = {
     "top1": "top-1",
     "top5": "top-5",

@@ -46,9 +46,9 @@ class Checkpoints:
             for name, array in _by_name(like).items()
         }
         arrays = self._restore(state=ocp.args.StandardRestore(shapes))
-        return jax.tree.structure(like).unflatten([arrays[name] for name in shapes]), record[
-            "notes"
-        ]
+        return jax.tree.unflatten(
+            jax.tree.structure(like), [arrays[name] for name in shapes]
+        ), record["notes"]
 
     def _restore(self, **item: Any) -> Any:
         try:

@@ -31,6 +31,7 @@ class State:
     average: Learned | None
     moments: Any
     scalers: dict[str, Scaler]
+    anchors: dict[str, jax.Array]
 
     def variables(self, frozen: Weights) -> Variables:
         """What is evaluated and saved: the average, where one is kept."""

@@ -12,10 +12,10 @@ from ml_collections import ConfigDict
 from carjax.data.augmentation import Augmentation, flip
 from carjax.models.backbone import Weights
 from carjax.models.heads import head_settings
-from carjax.models.heads.head import Arrays, Parameters
+from carjax.models.heads.head import Arrays
 from carjax.models.network import Network, Variables, unit_length
-from carjax.models.scaler import Scaler
 from carjax.training.margin import angular_margin_loss
+from carjax.training.start import Start
 from carjax.training.state import Learned, State, parameters_of, statistics_of
 
 Losses = dict[str, jax.Array]
@@ -40,18 +40,23 @@ class Update:
     augmentation: Augmentation
     photos: int
 
-    def initial_state(
-        self, tuned: Weights, scalers: dict[str, Scaler], heads: dict[str, Parameters], models: int
-    ) -> State:
-        parameters: dict[str, Any] = {"backbone": parameters_of(tuned), "heads": heads}
+    def initial_state(self, tuned: Weights, start: Start, models: int) -> State:
+        parameters: dict[str, Any] = {"backbone": parameters_of(tuned), "heads": start.heads}
         if self.config.train.angular_margin:
-            shape = (models, len(next(iter(scalers.values())).center))
+            shape = (models, len(next(iter(start.scalers.values())).center))
             parameters["centers"] = 0.01 * jax.random.normal(
                 jax.random.key(self.config.seed), shape
             )
         learned = Learned(parameters, statistics_of(tuned))
         average = learned if self.config.train.average else None
-        return State(jnp.array(0), learned, average, self.optimizer.init(parameters), scalers)
+        return State(
+            jnp.array(0),
+            learned,
+            average,
+            self.optimizer.init(parameters),
+            start.scalers,
+            start.anchors,
+        )
 
     def __call__(self, state: State, frozen: Weights, batch: Batch) -> tuple[State, Losses]:
         """`frozen` holds the frozen stages, unless the batch is already their output."""
@@ -59,7 +64,7 @@ class Update:
         augment_key, dropout_key = jax.random.split(step_key)
         inputs, own_share = self._augmented(batch, augment_key)
         mixed_in = jax.tree.map(partial(jnp.roll, shift=1, axis=0), batch.targets)
-        gradient_of = jax.grad(partial(self._loss, state.scalers, frozen), has_aux=True)
+        gradient_of = jax.grad(partial(self._loss, state, frozen), has_aux=True)
 
         def add_piece(sums: tuple[Weights, Any], piece: Any) -> tuple[tuple[Weights, Any], Losses]:
             (statistics, total), (number, rows) = sums, piece
@@ -94,7 +99,7 @@ class Update:
 
     def _loss(
         self,
-        scalers: dict[str, Scaler],
+        state: State,
         frozen: Weights,
         parameters: dict[str, Any],
         statistics: Weights,
@@ -106,9 +111,9 @@ class Update:
     ) -> tuple[jax.Array, tuple[Weights, Losses]]:
         backbone, tuned = self.network.backbone, Learned(parameters, statistics).tuned_weights()
         features, tuned = backbone.run(tuned, backbone.apply(frozen, inputs), key)
-        variables = Variables({}, scalers, parameters["heads"])
+        variables = Variables({}, state.scalers, parameters["heads"])
         losses_for = partial(
-            self._losses, variables, parameters.get("centers"), unit_length(features)
+            self._losses, variables, state.anchors, parameters.get("centers"), unit_length(features)
         )
         losses = losses_for(targets)
         if own_share is not None:
@@ -123,6 +128,7 @@ class Update:
     def _losses(
         self,
         variables: Variables,
+        anchors: dict[str, jax.Array],
         centers: jax.Array | None,
         embeddings: jax.Array,
         targets: Targets,
@@ -134,7 +140,7 @@ class Update:
             outputs = self.network.outputs(name, variables, shared)
             loss = head.loss(outputs, targets.labels[name], settings.label_smoothing)
             penalty = settings.penalty + settings.prior / self.photos
-            size = jnp.sum(variables.heads[name]["kernel"] ** 2) / 2
+            size = jnp.sum((variables.heads[name]["kernel"] - anchors[name]) ** 2) / 2
             losses[name] = settings.weight * (loss + penalty * size)
         if centers is not None:
             margin = self.config.train.angular_margin
@@ -151,4 +157,4 @@ class Update:
             # The window grows with the run, so a short run does not average in its start.
             rate = 1 / (1 + self.config.train.average * state.step)
             average = optax.incremental_update(learned, state.average, rate)
-        return State(state.step + 1, learned, average, moments, state.scalers)
+        return State(state.step + 1, learned, average, moments, state.scalers, state.anchors)

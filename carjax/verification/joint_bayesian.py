@@ -8,12 +8,14 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import solve_triangular
 
 from carjax.verification.statistics import ClassStatistics
 
 # Added to W, as a share of each dimension's total variance.
 RIDGE = 1e-5
+Rows = jax.Array | np.ndarray
 
 
 class Verifier(NamedTuple):
@@ -21,19 +23,19 @@ class Verifier(NamedTuple):
     basis: jax.Array
     ratios: jax.Array  # B's diagonal: variance between classes over variance within them.
 
-    def project(self, features: jax.Array) -> jax.Array:
+    def project(self, features: Rows) -> jax.Array:
         return jnp.matmul(features - self.center, self.basis, precision="highest")
 
     def smoothed(self, amount: jax.Array | float) -> Self:
         """Adds `amount` W to B: new classes also differ in ways that a few known ones do not."""
         return self._replace(ratios=self.ratios + amount * self.basis.any(axis=0))
 
-    def score(self, first: jax.Array, second: jax.Array) -> jax.Array:
+    def score(self, first: Rows, second: Rows) -> jax.Array:
         """The log-likelihood ratio of one class against two, for projected rows side by side."""
         shared = (first * second * self.shared_weights()).sum(-1)
         return shared + (self.own_terms(first) + self.own_terms(second))
 
-    def score_all(self, first: jax.Array, second: jax.Array) -> jax.Array:
+    def score_all(self, first: Rows, second: Rows) -> jax.Array:
         """As `score`, for every row of `first` against every row of `second`."""
         shared = jnp.matmul(first * self.shared_weights(), second.T, precision="highest")
         return shared + (self.own_terms(first)[:, None] + self.own_terms(second))
@@ -41,7 +43,7 @@ class Verifier(NamedTuple):
     def shared_weights(self) -> jax.Array:
         return self.ratios / (1 + 2 * self.ratios)
 
-    def own_terms(self, projected: jax.Array) -> jax.Array:
+    def own_terms(self, projected: Rows) -> jax.Array:
         weights = self.shared_weights() * self.ratios / (2 + 2 * self.ratios)
         constant = jnp.sum(jnp.log1p(self.ratios) - jnp.log1p(2 * self.ratios) / 2)
         return constant / 2 - (projected**2 * weights).sum(-1)

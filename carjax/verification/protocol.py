@@ -5,7 +5,7 @@ Folds of held-out classes choose the PCA size and the thresholds. The test pairs
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ from carjax.verification.roc import Roc, accuracy, roc
 from carjax.verification.statistics import class_statistics, exactly, principal_axes
 
 NO_FOLD = -1
+# NumPy's on the way in and out, and traced in between.
+Array = Any
 
 
 @dataclass(frozen=True)
@@ -29,15 +31,15 @@ class Settings:
 
 
 class Pairs(NamedTuple):
-    first: jax.Array
-    second: jax.Array
-    same: jax.Array
+    first: Array
+    second: Array
+    same: Array
 
 
 class Trial(NamedTuple):
     """Named sets of pairs, as row numbers of `features`."""
 
-    features: jax.Array
+    features: Array
     pairs: dict[str, Pairs]
 
 
@@ -45,17 +47,17 @@ class Problem(NamedTuple):
     """The validation features are also the ones fitted. Each of their pairs lies in one fold."""
 
     validation: Trial
-    classes: jax.Array
-    folds: jax.Array
+    classes: Array
+    folds: Array
     test: Trial
     svm_pairs: Pairs | None = None
 
 
 class Outcome(NamedTuple):
-    scores: jax.Array
+    scores: Array
     curve: Roc
-    threshold: jax.Array
-    metrics: dict[str, jax.Array]
+    threshold: Array
+    metrics: dict[str, Array]
 
 
 # Both are by set of pairs, then by method.
@@ -149,7 +151,7 @@ def _outcomes(trial: Trial, learned: Scores, validation: Outcomes) -> Outcomes:
         methods = learned[name] | _baselines(trial.features[first], trial.features[second])
         # A set that no validation pairs could be drawn for borrows another's thresholds.
         chosen = validation.get(name) or next(reversed(validation.values()), None)
-        thresholds = chosen and jnp.stack([chosen[method].threshold for method in methods])
+        thresholds = jnp.stack([chosen[m].threshold for m in methods]) if chosen else None
         judged = jax.vmap(_outcome, (0, None, 0))(
             jnp.stack(list(methods.values())), same, thresholds
         )

@@ -19,8 +19,8 @@ FOLDER_LABELS = (*LEVELS, "color")
 def read_class_folders(root: Path, levels: str) -> pl.DataFrame:
     """`levels` says what the folders stand for, such as "color". Without it, their depth does."""
     images = pl.Series("image", find_photos(root), pl.String)
-    folders = images.str.strip_prefix(f"{root}{os.sep}").str.split(os.sep)  # noqa: PTH206
-    table = pl.DataFrame([images, folders.list.head(folders.list.len() - 1).alias("folders")])
+    steps = pl.col("image").str.strip_prefix(f"{root}{os.sep}").str.split(os.sep)  # noqa: PTH206
+    table = images.to_frame().with_columns(folders=steps.list.head(steps.list.len() - 1))
     folder = pl.col("folders")
     split = folder.list.first().str.to_lowercase().replace_strict(SPLIT_WORDS, default=None)
     table = table.with_columns(split=split).with_columns(

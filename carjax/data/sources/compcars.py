@@ -1,7 +1,9 @@
 """The CompCars web set (Yang, Luo, Loy and Tang 2015) and its part close-ups."""
 
+import itertools
 import logging
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import polars as pl
@@ -37,6 +39,8 @@ CAR_TYPES = (
     *("hardtop convertible", "sports", "crossover", "convertible"),
 )
 ATTRIBUTES = ("max_speed", "displacement", "doors", "seats", "type")
+# Each photo has its own label file. On a cold or a network disk, the time goes to waiting.
+LABEL_THREADS, LABELS_A_TASK = 8, 1000
 WEB_PATH = r"\d+/\d+/[^/\s]+/[^/\s]+"
 PART_PATH = r"\d+/\d+/[^/\s]+/[1-8]/[^/\s]+"
 
@@ -191,7 +195,11 @@ def _told_apart(name: str, number: str, *parents: str) -> pl.Expr:
 
 def _read_labels(folder: Path, paths: pl.Series) -> pl.DataFrame:
     """The viewpoint and the box of each photo."""
-    rows = [_read_label(f"{folder}/{path.rpartition('.')[0]}.txt") for path in paths]
+    files = [f"{folder}/{path.rpartition('.')[0]}.txt" for path in paths]
+    batches = [files[n : n + LABELS_A_TASK] for n in range(0, len(files), LABELS_A_TASK)]
+    with ThreadPoolExecutor(LABEL_THREADS) as pool:
+        read = pool.map(lambda batch: list(map(_read_label, batch)), batches)
+        rows = list(itertools.chain.from_iterable(read))
     labels = pl.DataFrame(rows, dict.fromkeys(("viewpoint", *BOX), pl.Int64), orient="row")
     if missing := labels["x1"].null_count():
         log.warning("Photos used whole because they have no file in %s: %d.", folder, missing)

@@ -20,8 +20,8 @@ def read_custom(root: Path, settings: ConfigDict) -> Dataset:
     if root.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise CarjaxError(f'{root} is a workbook. Save its sheet as "CSV UTF-8".')
     if root.is_dir():
-        for table in (path for path in root.glob("*.csv") if not is_hidden(path.name)):
-            log.warning("%s is not read. To use its labels, set data.root to that file.", table)
+        for unread in (path for path in root.glob("*.csv") if not is_hidden(path.name)):
+            log.warning("%s is not read. To use its labels, set data.root to that file.", unread)
         rows = read_class_folders(root, settings.folders)
     else:
         rows = read_photo_table(root)

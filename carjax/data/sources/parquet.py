@@ -8,6 +8,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from carjax.data.sources.spelling import tidy_hierarchy
@@ -56,7 +57,7 @@ def read_parquet(root: Path) -> Dataset:
     try:
         frames = [_read_file(file).with_columns(split=pl.lit(splits[file])) for file in files]
         rows, names = pl.concat(frames, how="diagonal_relaxed"), _class_names(files[0])
-    except (OSError, pq.lib.ArrowInvalid) as error:
+    except (OSError, pa.ArrowInvalid) as error:
         raise CarjaxError(f"A Parquet file under {root} is damaged: {error}") from error
     return labelled_dataset("parquet", root, rows, names)
 
@@ -66,7 +67,7 @@ def labelled_dataset(name: str, root: Path, rows: pl.DataFrame, names: Sequence[
     if "label" not in rows.columns or "model" in rows.columns:
         return Dataset(name, root, tidy_hierarchy(examples(rows.drop("label", strict=False))))
     if rows["label"].dtype.is_integer():
-        rank = pl.when(pl.col("label") >= 0).then(pl.col("label").cast(pl.Int64) + 1)
+        rank: pl.Expr = pl.when(pl.col("label") >= 0).then(pl.col("label").cast(pl.Int64) + 1)
         names = names or [str(n) for n in range(rows.select(rank.max()).item() or 0)]
     else:
         names = rows["label"].cast(pl.String).drop_nulls().unique().sort().to_list()

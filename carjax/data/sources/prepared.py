@@ -1,5 +1,6 @@
 """Image sets prepared by TensorFlow Datasets, read without TensorFlow."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -45,9 +46,9 @@ def read_prepared(folder: Path) -> Dataset:
 
 def _restored(folder: Path, rows: pl.DataFrame, facts: dict[str, Any]) -> Dataset:
     """The very table that carjax's own builder was given."""
-    rows = rows.select(facts["columns"]).sort("id")
-    rows = rows.with_columns(pl.col(pl.String).replace("", None), pl.col(pl.Float64).fill_nan(None))
-    table = examples(rows).with_columns(rows["id"].cast(pl.Int64))
+    restored = pl.DataFrame(map(json.loads, rows["row"]), infer_schema_length=None)
+    restored = restored.with_columns(rows["image"]).sort("id")
+    table = examples(restored).with_columns(restored["id"])
     pairs = pl.DataFrame(facts["pairs"], PAIR_COLUMNS, orient="row")
     described = {key: facts[key] for key in ("name", "split_name", "synthetic", "unreadable")}
     listed = tuple(facts["listed_test_ids"])

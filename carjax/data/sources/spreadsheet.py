@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import polars as pl
 
@@ -94,7 +94,7 @@ def read_cells(path: Path, marks_start: Callable[[str], bool], start: str) -> Ce
     raise CarjaxError(f"{path} is not a table that carjax can read: it lacks {start}.")
 
 
-def _collect(path: Path, reader: "csv.Reader", width: int, skipped: int) -> Cells:
+def _collect(path: Path, reader: Any, width: int, skipped: int) -> Cells:
     def padded(row: list[str]) -> list[str]:
         line = skipped + reader.line_num
         if any(cell.strip() for cell in row[width:]):

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from carjax.data.taxonomy import natural_order, number_rows
 from carjax.errors import CarjaxError
 from carjax.models.heads.head import (
+    CAPTION,
     Arrays,
     Head,
     Score,
@@ -40,6 +41,9 @@ class Categorical(Head):
     @property
     def width(self) -> int:
         return len(self.classes)
+
+    def prompts(self) -> list[str | None]:
+        return [CAPTION.format(f"{label} car") for label in self.classes]
 
     def encode(self, table: pl.DataFrame) -> Arrays:
         labels = _column(table, self.name).cast(pl.String)

@@ -12,8 +12,9 @@ from ml_collections import ConfigDict
 
 # Arrays with a row a photo, by name.
 Arrays = dict[str, Any]
-Parameters = dict[str, jax.Array]
+Parameters = dict[str, Any]
 RUNNERS = 5
+CAPTION = "a photo of a {}."
 CONFIDENCE_BINS = 15
 
 
@@ -61,6 +62,10 @@ class Head(ABC):
     def answer_names(self) -> tuple[str, ...]:
         """The keys that `describe` gives."""
         return (self.name,)
+
+    def prompts(self) -> list[str | None]:
+        """For each output, a caption of the photos that it stands for, if words can tell."""
+        return [None] * self.width
 
     def initial_parameters(self, features: int) -> Parameters:
         return {"kernel": jnp.zeros((features, self.width)), "bias": jnp.zeros(self.width)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, Self
 
 import jax
@@ -15,6 +15,7 @@ from carjax.data.table import LEVELS
 from carjax.data.taxonomy import Taxonomy, class_name
 from carjax.errors import CarjaxError
 from carjax.models.heads.head import (
+    CAPTION,
     Arrays,
     Head,
     Score,
@@ -63,15 +64,26 @@ class Tree(Head):
     def answer_names(self) -> tuple[str, ...]:
         return tuple(self.taxonomy.classes)
 
+    def prompts(self) -> list[str | None]:
+        """Only leaves have one. It puts the year first, as captions on the web do."""
+        outputs = [path for paths in self.taxonomy.classes.values() for path in paths]
+        padded = [(*path, *[None] * (len(LEVELS) - len(path))) for path in outputs]
+        leaves = set(self.taxonomy.leaves)
+        return [
+            CAPTION.format(class_name([path[2], *path[:2]])) if path in leaves else None
+            for path in (self.taxonomy.leaves if self.structure == "flat" else padded)
+        ]
+
     def encode(self, table: pl.DataFrame) -> Arrays:
         return self.taxonomy.encode(table)
 
     def loss(self, outputs: jax.Array, labels: Arrays, smoothing: float) -> jax.Array:
         if self.structure == "independent":
-            return sum(
+            losses = [
                 set_loss(logits, np.arange(logits.shape[-1]) == labels[level][:, None], smoothing)
                 for level, logits in self._by_level(outputs).items()
-            )
+            ]
+            return reduce(jnp.add, losses)
         # A photo labelled only down to its model is any one of that model's leaves.
         known = jnp.stack([label >= 0 for label in labels.values()]).any(0)
         allowed = known[:, None]
@@ -83,10 +95,11 @@ class Tree(Head):
         if self.structure == "flat":
             return outputs
         ancestors = self.taxonomy.ancestors
-        return sum(
+        logits = [
             jnp.where(ancestors[level] >= 0, logits[:, ancestors[level]], 0)
             for level, logits in self._by_level(outputs).items()
-        )
+        ]
+        return reduce(jnp.add, logits)
 
     def predict(self, outputs: jax.Array) -> Arrays:
         leaf_logits = self.leaf_logits(outputs)

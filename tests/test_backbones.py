@@ -1,0 +1,88 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+from checkpoint_files import write_siglip
+from safetensors.numpy import load_file, save_file
+
+from carjax import CarjaxError
+from carjax.models import hub
+from carjax.models.backbone import Backbone
+from carjax.models.catalog import BACKBONES
+from carjax.models.pretrained import load_backbone
+from carjax.models.sizes import size_of
+
+
+def test_overfeat_has_its_papers_layers():
+    backbone = BACKBONES["overfeat"].backbone
+    weights, x, shapes = backbone.weight_shapes(), backbone.pixels(1), []
+    for name in backbone.stages:
+        shapes.append((x := jax.eval_shape(backbone.apply, {name: weights[name]}, x)).shape[1:])
+    assert shapes == [
+        (28, 28, 96),
+        (12, 12, 256),
+        (12, 12, 512),
+        (12, 12, 1024),
+        (6, 6, 1024),
+        (4096,),
+    ]
+    assert weights["dense"]["params"]["fc1"]["kernel"].shape == (6 * 6 * 1024, 3072)
+    # The paper's 145 million include a classifier over ImageNet's 1,000 classes.
+    assert (size_of(backbone).parameters + 4097 * 1000) // 10**6 == 145
+
+
+def test_sizes_equal_the_published_ones():
+    resnet, mobilenet = (
+        size_of(BACKBONES[name].backbone) for name in ("resnet18", "mobilenetv1_100")
+    )
+    assert (resnet.parameters, mobilenet.parameters) == (11_176_512, 3_206_976)
+    assert resnet.operations / 2 == pytest.approx(1.81e9, rel=0.08)
+
+
+@pytest.mark.parametrize("name", BACKBONES)
+def test_every_backbone_is_rebuilt_from_its_json(name):
+    backbone = BACKBONES[name].backbone
+    rebuilt = Backbone.from_json(json.loads(json.dumps(backbone.to_json())))
+    assert list(rebuilt.stages) == list(backbone.stages)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: tensors.pop("vision_model.head.probe"), "1 missing"),
+        (lambda tensors: tensors.update(extra=np.zeros(1)), "1 unexpected"),
+        (lambda tensors: tensors.update({"vision_model.head.probe": np.zeros(3)}), "another shape"),
+    ],
+)
+def test_weights_load_strictly(tmp_path, change, message):
+    file = write_siglip(tmp_path / "siglip") / "model.safetensors"
+    assert load_backbone(f"tiny_vit@{file}")[1].keys() == load_backbone(str(file.parent))[1].keys()
+    change(tensors := load_file(file))
+    save_file(tensors, file)
+    with pytest.raises(CarjaxError, match=message):
+        load_backbone(str(file.parent))
+
+
+def test_the_size_is_said_before_a_download_and_a_failure_names_the_ways_out(
+    cli, monkeypatch, tmp_path
+):
+    def unreachable(*_):
+        raise ConnectionError
+
+    monkeypatch.setattr(
+        hub.hub, "get_hf_file_metadata", lambda url: type("Found", (), {"size": 88e6})
+    )
+    monkeypatch.setattr(hub.hub, "hf_hub_download", unreachable)
+    status, _, errors = cli(
+        "train", "--config", "compcars:backbone=nobody/nothing", "--workdir", tmp_path
+    )
+    assert status == 1
+    assert errors.index("88 MB") < errors.index("backbone=DIR") < errors.index("backbone=tiny")
+
+
+def test_the_listing_has_sizes_and_licenses(cli, monkeypatch):
+    for name in set(BACKBONES) - {"resnet18", "tiny"}:
+        monkeypatch.delitem(BACKBONES, name)
+    (line,) = (line for line in cli("backbones")[1].splitlines() if "resnet18" in line)
+    assert {"11.18", "timm/resnet18.a1_in1k", "Apache-2.0"} <= set(line.split())

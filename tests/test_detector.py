@@ -1,0 +1,34 @@
+import shutil
+
+import numpy as np
+from checkpoint_files import write_detr
+from conftest import small
+
+from carjax.experiment.boxes import load_photos
+from carjax.models.detector import Detector, choose
+
+
+def test_sure_boxes_come_largest_first_and_only_once():
+    boxes = np.array(
+        [[0, 0, 0.2, 0.2], [0.3, 0.3, 0.9, 0.9], [0.31, 0.3, 0.9, 0.9], [0, 0.5, 0.2, 0.9]]
+    )
+    assert choose(boxes, np.array([0.9, 0.8, 0.95, 0.5])) == [2, 0]
+    assert choose(boxes, np.full(4, 0.3)) == []
+
+
+def test_a_doubted_box_counts_if_it_fills_the_photo():
+    assert choose(np.array([[0.02, 0.05, 0.97, 0.95]]), np.array([0.3])) == [0]
+
+
+def test_training_boxes_come_from_the_detector_once(photos, tmp_path, monkeypatch):
+    (tmp_path / "cars/a").mkdir(parents=True)
+    shutil.copy(photos[0], tmp_path / "cars/a")
+    changes = {
+        "data.root": tmp_path / "cars",
+        "data.crop": "detector",
+        "data.detector": write_detr(tmp_path / "detr"),
+    }
+    for _ in range(2):
+        table = load_photos(small("custom", changes).data).table
+        assert table.select("x1", "y1", "x2", "y2").rows() == [(80, 60, 240, 180)]
+        monkeypatch.setattr(Detector, "find", None)

@@ -1,0 +1,159 @@
+"""The figures that carjax promises, with real weights on real photos."""
+
+import csv
+
+import numpy as np
+import polars as pl
+import pytest
+from PIL import Image
+from sklearn.metrics import roc_auc_score
+
+import carjax
+from carjax.config import override
+from carjax.data.loading import load_dataset
+from carjax.data.taxonomy import Taxonomy, class_name
+from carjax.devices import Devices
+from carjax.evaluation.loop import Passes
+from carjax.inference.answers import Answerer
+from carjax.models.detector import Detector, overlap
+from carjax.training.feature_cache import cached_features
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("lasting_cache")]
+
+
+def config(name, root, changes=None):
+    return override(carjax.load_config(name), {"data.root": root} | (changes or {}))
+
+
+def stanford(real, split):
+    return load_dataset(config("stanford_cars", real / "stanford_cars").data).rows(split)
+
+
+def features_of(model, table):
+    """What `predict` would compute for these photos, from the cache."""
+    network, weights = model.model.network, model.model.variables.backbone
+    features = cached_features(network.backbone, weights, 0.1, table, Passes(Devices.dividing(), 2))
+    return features[np.arange(len(table))]
+
+
+def as_own_table(table, path):
+    table.select("image", "make", "model", "year", "x1", "y1", "x2", "y2", "split").write_csv(path)
+    return config("custom", path, {"verifier.enabled": False})
+
+
+def test_the_drawn_sample(tmp_path, record_property):
+    metrics = carjax.train("compcars", tmp_path).metrics
+    for name in ("test/model/top1", "test/year/top1", "verification/hard/joint_bayesian/auc"):
+        record_property(name, metrics[name])
+        assert metrics[name] >= 0.7
+
+
+def test_stanford_cars(real, tmp_path, record_property):
+    metrics = carjax.train(config("stanford_cars", real / "stanford_cars"), tmp_path).metrics
+    record_property(
+        "figures", {name: metrics[name] for name in metrics if name.startswith("test/")}
+    )
+    assert metrics["test/year/top1"] >= 0.950
+    assert max(metrics[f"test/{level}/ece"] for level in ("make", "model", "year")) <= 0.02
+
+
+def test_four_photos_a_class(real, tmp_path, record_property):
+    changes = {"data.photos_per_class": 4, "verifier.enabled": False}
+    run = carjax.train(config("stanford_cars", real / "stanford_cars", changes), tmp_path)
+    record_property("top-1", run.metrics["test/year/top1"])
+    assert run.metrics["test/year/top1"] >= 0.92
+
+
+def test_compcars_like(real, tmp_path, record_property):
+    settings = config("compcars", real / "compcars_like")
+    run = carjax.train(settings, tmp_path)
+    metrics = run.metrics
+    assert metrics["test/model/top1"] >= 0.965
+    assert metrics["attributes/max_speed/mae"] <= 20
+    assert metrics["attributes/type/accuracy"] >= 0.75
+    for pairs, most in (("easy", 0.018), ("medium", 0.018), ("hard", 0.075)):
+        ours, cosine = (
+            metrics[f"verification/{pairs}/{m}/eer"] for m in ("joint_bayesian", "cosine")
+        )
+        assert ours <= most
+        assert ours < cosine
+    dataset, model = load_dataset(settings.data), carjax.load(run)
+    pairs = dataset.pairs.filter(difficulty="medium", same=False)
+    projected = model.matcher.project(features_of(model, dataset.table))
+    scores = model.matcher.verifier.score(projected[pairs["first"]], projected[pairs["second"]])
+    record_property(
+        "false accepts", rate := float((scores > model.matcher.decision.threshold_at(0.01)).mean())
+    )
+    assert 0.003 <= rate <= 0.03
+
+
+def test_cars_of_unknown_models_are_unfamiliar(real, tmp_path, record_property):
+    train, test = stanford(real, "train"), stanford(real, "test")
+    models = train.select("make", "model").unique(maintain_order=True)
+    known = models[np.random.default_rng(0).permutation(len(models))[: len(models) // 2]]
+    half = pl.concat([train, test]).join(known, ["make", "model"], maintain_order="left")
+    model = carjax.load(carjax.train(as_own_table(half, tmp_path / "half.csv"), tmp_path / "run"))
+    cars = pl.DataFrame(map(Answerer(model.model), features_of(model, test)))
+    is_known = test["id"].is_in(half["id"].implode())
+    record_property("AUROC", auroc := roc_auc_score(is_known, cars["familiarity"]))
+    record_property(
+        "flagged", [cars["unfamiliar"].filter(mask).mean() for mask in (is_known, ~is_known)]
+    )
+    assert auroc >= 0.90
+
+
+def test_zero_shot_with_the_class_names(real, record_property):
+    test = stanford(real, "test")
+    model = carjax.load(labels=list(map(class_name, Taxonomy.from_table(test).leaves)))
+    names = [car["name"] for car in map(Answerer(model.model), features_of(model, test))]
+    right = np.equal(names, list(map(class_name, test.select("make", "model", "year").rows())))
+    record_property("top-1", right.mean())
+    assert right.mean() >= 0.90
+
+
+def test_the_audit_finds_changed_labels(real, tmp_path, record_property):
+    train, rng = stanford(real, "train"), np.random.default_rng(0)
+    classes = train.unique("class_rank").sort("class_rank").select("make", "model", "year")
+    numbers = train["class_rank"].to_numpy() - 1
+    changed = rng.choice(len(train), round(0.03 * len(train)), replace=False)
+    numbers[changed] = (numbers[changed] + rng.integers(1, len(classes), len(changed))) % len(
+        classes
+    )
+    settings = as_own_table(train.with_columns(*classes[numbers]), tmp_path / "noisy.csv")
+    suspects = pl.read_csv(
+        carjax.audit(settings, labels=True, workdir=tmp_path)["suspects"]["table"]
+    )
+    found = train["image"][changed].is_in(suspects["image"].head(len(train) // 20).implode()).mean()
+    record_property("found", found)
+    assert found >= 0.9
+
+
+def test_colors(real, tmp_path, record_property):
+    accuracy = carjax.train(config("color", real / "colors"), tmp_path).metrics["test/color/top1"]
+    record_property("top-1", accuracy)
+    assert accuracy >= 0.92
+
+
+def test_the_detector_finds_the_main_car_and_nothing_in_an_empty_photo(real, record_property):
+    detector, found = Detector("facebook/detr-resnet-50"), 0
+    with (real / "scenes/labels.csv").open() as file:
+        for row in csv.DictReader(file):
+            boxes, _ = detector.find(Image.open(real / "scenes" / row["image"]).convert("RGB"))
+            truth = np.array([row[edge] for edge in ("x1", "y1", "x2", "y2")], float)
+            found += (overlap(boxes[:1], truth) >= 0.7).any()
+    record_property("found", found)
+    assert found >= 47
+    assert not len(detector.find(Image.new("RGB", (400, 300), "skyblue"))[0])
+
+
+def test_fine_tuning_beats_the_frozen_probe_by_twenty_points(real, tmp_path):
+    probe, tuned = (
+        carjax.train(
+            config(
+                f"compcars:recipe={recipe},backbone=timm/resnet18.a1_in1k", real / "compcars_like"
+            ),
+            tmp_path / recipe,
+        )
+        for recipe in ("fast", "finetune")
+    )
+    assert tuned.metrics["test/model/top1"] >= probe.metrics["test/model/top1"] + 0.2

@@ -1,0 +1,80 @@
+import json
+
+import numpy as np
+import polars as pl
+import pytest
+from checkpoint_files import write_siglip
+from scipy.special import softmax
+
+import carjax
+from carjax import CarjaxError
+from carjax.inference.zero_shot import catalog, parse_labels
+from carjax.models.heads import Categorical
+from carjax.models.scaler import Scaler
+from carjax.models.text import TextTower
+from carjax.training.start import _useful_share
+
+
+@pytest.fixture(scope="module")
+def siglip(tmp_path_factory):
+    return str(write_siglip(tmp_path_factory.mktemp("weights") / "siglip"))
+
+
+def test_the_catalog_has_a_thousand_distinct_models():
+    names = [f"{make} {model}".casefold() for make, models in catalog().items() for model in models]
+    assert len(set(names)) == len(names) >= 1000
+
+
+def test_labels_as_people_type_them(tmp_path):
+    lines = ["Land Rover Range Rover 2012", "", ' "Audi,  A4" ', "audi a4", "2019 Kia Rio"]
+    text = "\ufeff" + "\r\n".join([*lines, "Peugeot 2008", "tractor"])
+    (tmp_path / "labels.txt").write_bytes(text.encode())
+    assert parse_labels(tmp_path / "labels.txt") == [
+        ("Land Rover", "Range Rover", "2012"),
+        ("Audi", "A4", None),
+        ("Kia", "Rio", "2019"),
+        ("Peugeot", "2008", None),
+        (None, "tractor", None),
+    ]
+
+
+def test_answers_are_the_softmax_of_cosines_with_names_embedded_once(
+    siglip, photos, cli, tmp_path, monkeypatch
+):
+    names = ["Audi A4", "Audi A6", "Rover Van"]
+    (tmp_path / "names.txt").write_text("\n".join(names))
+    options = ["--backbone", siglip, "--labels", tmp_path / "names.txt", "--precision", "float32"]
+    (car,) = json.loads(cli("predict", *options, "--no-detect", "--json", photos[0])[1])["cars"]
+    monkeypatch.setattr(TextTower, "_compute", None)
+    model = carjax.load(backbone=siglip, labels=names, precision="float32")
+    texts = TextTower.of(model.model.network.backbone).embed(
+        [f"a photo of a {name}." for name in names]
+    )
+    (features,) = model.embed(photos[0], detect=False)
+    expected = softmax(np.exp(4) * texts @ features / np.linalg.norm(features))
+    assert car["name"] == names[expected.argmax()]
+    assert car["model"]["probability"] == pytest.approx(expected.max(), abs=1e-4)
+    assert {"label", "probability"} <= set(car["color"]) & set(car["attributes"]["type"])
+
+
+def test_a_backbone_without_a_text_tower_says_so():
+    with pytest.raises(CarjaxError, match="no text tower"):
+        carjax.load(backbone="tiny_vit")
+
+
+def test_a_head_can_start_as_the_zero_shot_classifier():
+    rng = np.random.default_rng(0)
+    embeddings, kernel = rng.normal(1, 1, (200, 16)), rng.normal(size=(16, 3))
+    for classes in (None, np.arange(200) % 3):
+        scaler = Scaler.fitted(embeddings, classes)
+        layer = scaler.equivalent_layer(kernel)
+        outputs = scaler(embeddings) @ layer["kernel"] + layer["bias"]
+        np.testing.assert_allclose(outputs, embeddings @ kernel, atol=1e-4)
+
+
+@pytest.mark.parametrize(("meaningful", "share"), [(True, 0.4), (False, 0)])
+def test_names_count_only_as_far_as_they_fit_the_photos(meaningful, share):
+    embeddings = np.random.default_rng(0).normal(size=(300, 3))
+    table = pl.DataFrame({"color": embeddings.argmax(1) if meaningful else np.arange(300) % 3})
+    head = Categorical("color", ("0", "1", "2"))
+    assert _useful_share(head, 10 * np.eye(3), 0.4, table, embeddings) == share
