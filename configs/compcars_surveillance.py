@@ -21,6 +21,6 @@ def get_config(arg: str | None = None) -> ConfigDict:
 
 
 def sweep_networks() -> Iterator[dict]:
-    """The paper's three networks. With no weights on the Hub, they need a recipe that tunes."""
+    """The paper's three networks. The Hub has no weights for them, so they start from scratch."""
     for backbone in ("alexnet", "overfeat", "googlenet"):
         yield {"model.backbone": backbone}

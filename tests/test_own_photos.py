@@ -81,6 +81,8 @@ def test_unicode_text_is_read_and_a_code_page_is_named(tmp_path):
         ("test", "exam", "line 3: 'exam'.*train, val, test"),
         ("5,6,70", "5,,70", "line 4.*edge missing"),
         ("cars/b.jpg", "", "line 3.*names no photo"),
+        ("cars/d.jpg", "Total", "line 5: 'Total'.*names no photo"),
+        ("30,40,1.8", '1.300,40,"1,8"', "line 2: '1.300'.*thousands"),
         ("image", "thing", "`image` column"),
         ("year", "Make", "two columns called make"),
         ("Citroën", '"Citroën', "quotation mark"),

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from conftest import QUICK, small
+from conftest import QUICK, flags, small
 from scipy.special import log_softmax
 
 import carjax
@@ -87,9 +87,9 @@ def test_every_option_together_after_a_probe(tmp_path):
         "train.balanced": True,
         "train.angular_margin": 0.2,
         "train.backbone_rate": 1e-3,
-        "train.learning_rate": 0.02,
+        "train.learning_rate": 0.002,
     }
-    probe = {"model.backbone": "tiny_vit", "train.epochs": 20, "train.learning_rate": 0.02}
+    probe = {"model.backbone": "tiny_vit", "train.epochs": 20, "train.learning_rate": 0.002}
     tuned, probed = (trained(tmp_path / n, c)[1].heads for n, c in (("a", changes), ("b", probe)))
     assert np.corrcoef(flat(tuned), flat(probed))[0, 1] > 0.7
 
@@ -99,9 +99,16 @@ def test_no_augmentation_may_change_a_color_label(tmp_path):
         carjax.train(small("color", {"augment.grayscale": 0.1}), tmp_path)
 
 
-def test_random_weights_are_not_frozen_by_mistake(tmp_path):
-    with pytest.raises(CarjaxError, match="recipe=finetune"):
-        carjax.train(small(changes={"model.backbone": "mobilenetv1_025"}), tmp_path)
+def test_a_network_without_weights_trains_from_scratch_and_says_so(tmp_path, cli):
+    changes = {"model.backbone": "tiny_copy", "train.epochs": 1, "augment.crop": 0.01}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(BACKBONES, "tiny_copy", BACKBONES["tiny"])
+        status, _, errors = cli(
+            "train", "--config", "compcars", "--workdir", tmp_path, *flags(QUICK | changes)
+        )
+    assert (status, "from scratch" in errors) == (0, True)
+    stem = carjax.load(tmp_path).model.variables.backbone["stem"]
+    assert not np.allclose(flat(stem["params"]), flat(load_backbone("tiny")[1]["stem"]["params"]))
 
 
 def test_rates_fall_by_stage_and_decay_spares_all_but_the_backbones_kernels():

@@ -1,5 +1,6 @@
 """The `carjax` command. Heavy imports wait until a command runs, so that `--help` is instant."""
 
+import io
 import logging
 import os
 import sys
@@ -34,6 +35,8 @@ def _set_up(plugins: list[str]) -> None:
     from carjax.storage import cache_folder
 
     show_progress()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may lack a name's letters.
     logging.getLogger("absl").setLevel(logging.ERROR)
     # JAX reads these when it is first imported.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("compiled")))

@@ -15,7 +15,6 @@ from carjax.errors import CarjaxError
 MAX_PIXELS = 220_000_000  # The largest phone cameras take 200 million.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF")
 SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
-SMALLEST_SIDE = 2
 
 # Pillow's own limit is lower than a phone's photos. `opened` applies ours.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS

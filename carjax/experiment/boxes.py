@@ -8,10 +8,9 @@ import polars as pl
 from ml_collections import ConfigDict
 
 from carjax.data.loading import load_dataset
-from carjax.data.photos import read_photo
-from carjax.data.pixels import opened, upright_rgb
 from carjax.data.table import BOX, Dataset
 from carjax.feature_store import FeatureStore, keys_of
+from carjax.inference.photos import upright
 from carjax.models.detector import Detector
 from carjax.progress import progress_bar
 from carjax.threads import map_ahead
@@ -32,8 +31,7 @@ def _with_detected_boxes(table: pl.DataFrame, detector: Detector) -> pl.DataFram
     photos = table.unique("digest", keep="first", maintain_order=True)
 
     def largest(image: str) -> np.ndarray:
-        with opened(read_photo(image)) as photo:
-            boxes, _ = detector.find(upright_rgb(photo))
+        boxes, _ = detector.find(upright(image))
         return boxes[:1] if len(boxes) else np.full((1, len(BOX)), np.nan)
 
     def compute(missing: np.ndarray) -> Iterator[np.ndarray]:

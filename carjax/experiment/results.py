@@ -76,15 +76,13 @@ def write_results(
     }
     if results.verification:
         summary["verifier"] = {"pca_size": int(results.verification.pca_size)}
-    predictions = _predictions(dataset, network, results)
-    if (
-        dataset.name == stanford.NAME
-        and len(predictions)
-        and not dataset.rows(TEST)["model"].count()
-    ):
-        _write_submission(workdir / "submission.txt", dataset, predictions)
+    test = dataset.rows(TEST)
+    if dataset.name == stanford.NAME and len(test) and not test["model"].count():
+        _write_submission(
+            workdir / "submission.txt", dataset, _predictions(dataset, network, results)
+        )
     if not lean:
-        write_csv(workdir / "predictions.csv", predictions.drop("id"))
+        write_csv(workdir / "predictions.csv", _predictions(dataset, network, results).drop("id"))
         write_report(workdir / "report.html", summary)
     write_json(workdir / METRICS, summary)
 

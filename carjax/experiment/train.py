@@ -1,5 +1,6 @@
 """The main job: from a config to a trained, tested and saved model."""
 
+import copy
 import logging
 import os
 from contextlib import closing
@@ -11,8 +12,11 @@ import numpy as np
 from ml_collections import ConfigDict
 from tensorboardX import SummaryWriter
 
-from carjax.config import load_config
+from carjax.config import load_config, override
 from carjax.config.checks import check
+from carjax.config.defaults import default_config
+from carjax.config.overrides import flattened
+from carjax.config.recipes import RECIPES
 from carjax.data.loading import with_splits
 from carjax.data.table import TRAIN, VAL, VERIFICATION_TEST, VERIFICATION_TRAIN, Dataset, in_split
 from carjax.devices import Devices, is_lead, on_lead
@@ -60,6 +64,7 @@ def train(
     show_progress()
     if config.eval.only:
         return evaluate(config.init_from, config, workdir)
+    config = _unfrozen_if_untrained(config)
     workdir = Path(workdir or default_workdir(config)).expanduser().absolute()
     dataset = with_splits(load_photos(config.data), config.data)
     if dataset.rows(TRAIN).is_empty():
@@ -86,6 +91,27 @@ def train(
     return Run.read(workdir)
 
 
+def _unfrozen_if_untrained(config: ConfigDict) -> ConfigDict:
+    """A frozen network with random weights would give random features."""
+    model = config.model
+    if (
+        config.init_from
+        or _is_published(config)
+        or model.frozen == "none"
+        or model.backbone in TOYS
+    ):
+        return config
+    log.info("%s has no weights to freeze, so it trains as under recipe=finetune.", model.backbone)
+    fields, defaults = flattened(config), flattened(default_config())
+    unset = {p: v for p, v in RECIPES["finetune"].items() if fields.get(p) == defaults[p]}
+    return override(copy.deepcopy(config), unset | {"model.frozen": "none"})
+
+
+def _is_published(config: ConfigDict) -> bool:
+    """Whether the starting weights can be had again by the backbone's name."""
+    return config.model.pretrained and has_weights(config.model.backbone) and not config.init_from
+
+
 def starting_backbone(config: ConfigDict) -> tuple[Backbone, Weights]:
     if config.init_from:
         earlier = SavedModel.load(Path(config.init_from).expanduser())
@@ -96,13 +122,6 @@ def starting_backbone(config: ConfigDict) -> tuple[Backbone, Weights]:
             config.model.backbone, config.seed, config.model.pretrained
         )
     settings = config.model
-    untrained = not (config.init_from or (settings.pretrained and has_weights(settings.backbone)))
-    if untrained and settings.frozen != "none" and settings.backbone not in TOYS:
-        raise CarjaxError(
-            f"{settings.backbone} is untrained, so freezing it would leave its features random."
-            f" Train it from scratch with recipe=finetune, or name its weights, as in"
-            f" backbone={settings.backbone}@FILE.safetensors."
-        )
     backbone = backbone.configured(settings.precision, settings.image_size)
     return replace(backbone, ellipse=settings.ellipse), weights
 
@@ -146,12 +165,9 @@ def _train_and_test(
         why_no_verifier,
         {"dataset": dataset.name, "synthetic": dataset.synthetic, "crop": config.data.crop},
     )
-    published = (
-        config.model.pretrained and has_weights(config.model.backbone) and not config.init_from
-    )
 
     def write() -> None:
-        model.save(workdir / "model", frozen if lean and published else None)
+        model.save(workdir / "model", frozen if lean and _is_published(config) else None)
         np.save(workdir / TRAINED_PHOTOS, dataset.rows(TRAIN, VAL)["digest"].to_numpy().astype("S"))
         write_results(workdir, dataset, model, results, loop.notes["history"], lean)
         if lean:

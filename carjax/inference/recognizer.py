@@ -20,6 +20,7 @@ from carjax.inference.photos import Photo, Photos, is_one_photo
 from carjax.inference.saved import SavedModel
 from carjax.inference.zero_shot import zero_shot_model
 from carjax.models.detector import Detector
+from carjax.progress import show_progress
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ def load(
       detector: a Hub id or a folder. It is loaded when it is first needed.
       precision: by default the one that the model was trained at.
     """
+    show_progress()
     if run is None:
         models = [zero_shot_model(backbone or DEFAULT_BACKBONE, labels, precision or "auto")]
     elif labels is not None or backbone:

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from carjax.data import sample
 from carjax.data.sources import compcars, parquet, prepared
 from carjax.data.sources.custom import read_custom
-from carjax.data.sources.layout import find
+from carjax.data.sources.layout import NotThere, find
 from carjax.data.sources.stanford import read_stanford
 from carjax.data.sources.surveillance import read_colors, read_surveillance
 from carjax.data.table import TEST, Dataset
@@ -44,16 +44,7 @@ def read_source(settings: ConfigDict) -> Dataset:
     """The table as the annotations give it, before any photo is read."""
     if settings.source not in SOURCES:
         raise CarjaxError(f"data.source is one of {', '.join(SOURCES)}; not {settings.source!r}.")
-    root = _root(settings)
-    is_own = not SOURCES[settings.source].__module__.startswith(__name__)
-    if is_own:
-        dataset = SOURCES[settings.source](root, settings)
-    elif root.is_dir() and (marker := find(root, prepared.MARKER)):
-        dataset = prepared.read_prepared(marker.parent)
-    elif parquet.parquet_files(root):
-        dataset = parquet.read_parquet(root)
-    else:
-        dataset = SOURCES[settings.source](root, settings)
+    dataset = _read(_root(settings), settings)
     if (dataset.root.parent / SYNTHETIC_MARKER).exists():
         dataset = replace(dataset, synthetic=True)
     if dataset.synthetic:
@@ -75,6 +66,20 @@ def sample_folder() -> Path:
 
     make_once(folder, draw)
     return folder
+
+
+def _read(root: Path, settings: ConfigDict) -> Dataset:
+    """Any source may also come packed, as Parquet files or a prepared TFDS set."""
+    if root.suffix == ".parquet" and root.is_file():
+        return parquet.read_parquet(root)
+    try:
+        return SOURCES[settings.source](root, settings)
+    except NotThere:
+        if marker := find(root, prepared.MARKER):
+            return prepared.read_prepared(marker.parent)
+        if parquet.parquet_files(root):
+            return parquet.read_parquet(root)
+        raise
 
 
 def _root(settings: ConfigDict) -> Path:

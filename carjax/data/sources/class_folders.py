@@ -2,23 +2,29 @@
 
 import logging
 import os
+import re
 from pathlib import Path
 
 import polars as pl
 
 from carjax.data.photos import find_photos
+from carjax.data.sources.layout import NotThere
 from carjax.data.table import LEVELS, SPLIT_WORDS
 from carjax.errors import CarjaxError
 
 log = logging.getLogger(__name__)
 
 LEVELS_BY_DEPTH = {1: ("model",), 2: LEVELS[:2], 3: LEVELS}
+UNDECODED = re.compile("[\udc80-\udcff]")  # Python's stand-ins for bytes that are not text.
 FOLDER_LABELS = (*LEVELS, "color")
 
 
 def read_class_folders(root: Path, levels: str) -> pl.DataFrame:
     """`levels` says what the folders stand for, such as "color". Without it, their depth does."""
-    images = pl.Series("image", find_photos(root), pl.String)
+    found = list(find_photos(root))
+    if odd := next((path for path in found if UNDECODED.search(path)), None):
+        raise CarjaxError(f"The name {odd!a} is not in UTF-8. Rename it, or unpack it again.")
+    images = pl.Series("image", found, pl.String)
     steps = pl.col("image").str.strip_prefix(f"{root}{os.sep}").str.split(os.sep)  # noqa: PTH206
     table = images.to_frame().with_columns(folders=steps.list.head(steps.list.len() - 1))
     folder = pl.col("folders")
@@ -28,7 +34,7 @@ def read_class_folders(root: Path, levels: str) -> pl.DataFrame:
     )
     depths = table["folders"].list.len()
     if not (depth := int(depths.to_numpy().max(initial=0))):
-        raise CarjaxError(
+        raise NotThere(
             f"{root} has no photos in class folders. Put each class's photos in a folder of its"
             " own, or set data.root to a CSV table."
         )

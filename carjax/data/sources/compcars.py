@@ -10,7 +10,7 @@ import polars as pl
 from ml_collections import ConfigDict
 
 from carjax.data.pairs import RULES
-from carjax.data.sources.layout import cell_text, find, read_mat, read_text
+from carjax.data.sources.layout import NotThere, cell_text, find, read_mat, read_text
 from carjax.data.table import (
     BOX,
     PAIR_COLUMNS,
@@ -100,7 +100,7 @@ def locate(root: Path, marker: str, archive: str) -> Path:
             f" `zip -F {archive}.zip --out combined.zip && unzip -P PASSWORD combined.zip`"
             f" or `7z x {archive}.zip`. The password is in the download's instruction.txt."
         )
-    raise CarjaxError(
+    raise NotThere(
         f"There is no CompCars under {root}: {archive}/{marker} was not found. Set data.root to"
         f" the folder that holds {archive}/, or leave it unset for the drawn sample."
     )

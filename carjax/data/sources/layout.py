@@ -14,6 +14,10 @@ SEARCH_DEPTH = 3
 BULK_FOLDERS = {"image", "label", "part", "cars_train", "cars_test", "car_ims", "train", "test"}
 
 
+class NotThere(CarjaxError):
+    """The root holds nothing in a source's own layout. It may still hold a packed set."""
+
+
 def find(root: Path, pattern: str) -> Path | None:
     """The match nearest to `root`. Archives unpack at various depths."""
     folders = [root]

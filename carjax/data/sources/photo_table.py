@@ -37,7 +37,7 @@ MOST_NUMERIC_CATEGORIES = 12
 
 def read_photo_table(path: Path) -> pl.DataFrame:
     cells, columns = read_headed_table(path)
-    found = [image_paths(cells, columns.pop("image")), *_boxes(cells, columns)]
+    found = [_photos(cells, columns.pop("image")), *_boxes(cells, columns)]
     for name, column in columns.items():
         if name == "split":
             found.append(_words(cells, column, SPLIT_WORDS).alias(name))
@@ -83,6 +83,15 @@ def image_paths(cells: Cells, column: int) -> pl.Series:
             paths = paths.str.strip_prefix(first.removesuffix(tail))
     absolute = paths.str.contains(r"^([A-Za-z]:)?/")
     return paths.zip_with(absolute, f"{folder}/" + paths.str.strip_prefix("./"))
+
+
+def _photos(cells: Cells, column: int) -> pl.Series:
+    """Refuses a row that is no photo at all, such as a line of totals."""
+    paths = image_paths(cells, column)
+    odd = ~paths.str.contains(r"\.\w+$")
+    odd.scatter(odd.arg_true(), [not Path(path).is_file() for path in paths.filter(odd)])
+    cells.refuse(odd, column, "names no photo")
+    return paths
 
 
 def _plain(header: str) -> str:

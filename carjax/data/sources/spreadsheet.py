@@ -47,14 +47,17 @@ class Cells:
         labels = self.labels(column)
         numbers = as_numbers(labels)
         self.refuse(numbers.is_null() & labels.is_not_null(), column, "is not a number")
-        with_comma = labels.str.contains(",", literal=True)
-        thousands = labels.str.contains(r"^-?[1-9]\d{0,2},\d{3}$")
-        if (with_comma == thousands).all():
-            self.refuse(thousands, column, "may be thousands or a decimal: write it with no comma")
-        elif with_comma.any():
-            dotted = labels.str.contains(r"^-?[1-9]\d{0,2}\.\d{3}$")
-            self.refuse(dotted, column, "may be thousands or a decimal: write it with no point")
+        # 1,300 may be thirteen hundred, and so may 1.300 in a table that has decimal commas.
+        for mark in (",", r"\."):
+            grouped = labels.str.contains(rf"^-?[1-9]\d{{0,2}}{mark}\d{{3}}$")
+            is_decimal = (labels.str.contains(mark) & ~grouped).any()
+            if grouped.any() and not is_decimal and self._has_commas_in_numbers():
+                fault = "may be thousands or a decimal: write 1300, or 1.30 with two decimals"
+                self.refuse(grouped, column, fault)
         return numbers
+
+    def _has_commas_in_numbers(self) -> bool:
+        return any(column.str.contains(r"^-?\d+,\d+$").any() for column in self.frame)
 
     def whole_numbers(self, column: int) -> pl.Series:
         numbers = self.numbers(column)

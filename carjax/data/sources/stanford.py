@@ -9,7 +9,7 @@ import polars as pl
 from ml_collections import ConfigDict
 
 from carjax.data.photos import find_photos
-from carjax.data.sources.layout import cell_text, find, read_mat, read_text
+from carjax.data.sources.layout import NotThere, cell_text, find, read_mat, read_text
 from carjax.data.sources.spreadsheet import read_cells
 from carjax.data.table import BOX, LEVELS, TEST, TRAIN, Dataset, examples
 from carjax.errors import CarjaxError
@@ -36,7 +36,7 @@ def read_stanford(root: Path, settings: ConfigDict) -> Dataset:
     elif (devkit or merged) and (devkit_photos or merged_photos):
         raise CarjaxError(MIXED_RELEASES.format(root=root))
     else:
-        raise CarjaxError(
+        raise NotThere(
             f"There is no Stanford Cars under {root}. Expected cars_train/ with the devkit,"
             " car_ims/ with cars_annos.mat, or class folders with anno_train.csv and names.csv."
         )
