@@ -22,7 +22,6 @@ BACKBONES = (
     "resnet50",
     "densenet121",
     "inception_v4",
-    "inception_resnet_v2",
     "vgg16",
     "mobilenetv1_100",
 )

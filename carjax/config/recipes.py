@@ -48,14 +48,14 @@ RECIPES: dict[str, Changes] = {
         **TUNED,
         "heads.tree.label_smoothing": 0.1,
         "augment.crop": 0.4,
-        "train.epochs": 6,
+        "train.epochs": 8,
         "train.batch_size": 32,
-        "train.learning_rate": 1e-3,
+        "train.learning_rate": 2e-3,
         "train.layer_decay": 0.9,
         "train.warmup": 0.1,
         "train.weight_decay": 0.05,
         "train.clip_norm": 5.0,
-        "eval.every": 3,
+        "eval.every": 4,
     },
 }
 SHORTHANDS = {"backbone": "model.backbone"}

@@ -12,7 +12,9 @@ def one_spelling(labels: pl.Series) -> pl.Series:
     label = pl.col("label")
     mixed = (label != label.str.to_lowercase()) & (label != label.str.to_uppercase())
     ranked = counts.sort("count", mixed, label, descending=[True, True, False])
-    chosen = ranked.select(label.first().over(label.str.normalize("NFKC").str.to_lowercase())).to_series()
+    chosen = ranked.select(
+        label.first().over(label.str.normalize("NFKC").str.to_lowercase())
+    ).to_series()
     return labels.replace(ranked["label"], chosen)
 
 
