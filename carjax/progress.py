@@ -6,14 +6,16 @@ import sys
 from tqdm.auto import tqdm
 
 
-def progress_bar(description: str, total: int | None, unit: str, done: int = 0) -> tqdm:
+def progress_bar(
+    description: str, total: int | None, unit: str, done: int = 0, delay: float = 0.5
+) -> tqdm:
     """A bar that follows the log's level, and that redraws seldom when it goes to a file."""
     return tqdm(
         desc=description,
         total=total,
         initial=done,
         unit=unit,
-        delay=0.5,
+        delay=delay,
         smoothing=0.1,
         mininterval=0.2 if sys.stderr.isatty() else 10,
         disable=not logging.getLogger("carjax").isEnabledFor(logging.INFO),

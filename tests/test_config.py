@@ -7,6 +7,7 @@ import carjax
 from carjax import CarjaxError
 from carjax.cli.arguments import parse
 from carjax.cli.configs import config_of
+from carjax.config.checks import checked
 
 
 def test_flags_take_their_fields_types():
@@ -71,3 +72,10 @@ def test_an_unknown_field_is_refused_in_python_and_in_a_file(tmp_path):
 def test_help_imports_nothing_heavy():
     code = "import sys, carjax.cli.main; assert not {'jax', 'numpy', 'polars'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_paths_may_be_path_objects_and_the_callers_config_is_left_alone(tmp_path):
+    config = carjax.load_config("custom")
+    config.data.root = tmp_path
+    assert checked(config).data.root == str(tmp_path)
+    assert config.data.root is tmp_path

@@ -1,13 +1,16 @@
 """Refuses a config that cannot mean what its author wanted, before any work is done."""
 
+import copy
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from carjax.config.defaults import default_config
-from carjax.config.overrides import flattened, require_known
+from carjax.config.loading import load_config
+from carjax.config.overrides import flattened, override, require_known
 from carjax.errors import CarjaxError
 
 CHOICES = {
@@ -40,7 +43,15 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
 ]
 
 
-def check(config: ConfigDict) -> None:
+def checked(config: ConfigDict | str) -> ConfigDict:
+    """A copy of a config, or the one that a name stands for, with its paths as text."""
+    config = copy.deepcopy(config) if isinstance(config, ConfigDict) else load_config(config)
+    override(config, {p: v for p, v in flattened(config).items() if isinstance(v, os.PathLike)})
+    _check(config)
+    return config
+
+
+def _check(config: ConfigDict) -> None:
     fields, known = flattened(config), flattened(default_config())
     for path, value in fields.items():
         if not path.startswith(("heads.", "extra.")):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 from ml_collections.config_dict import placeholder
 
 DEFAULT_BACKBONE = "google/siglip2-base-patch16-224"
@@ -39,10 +39,10 @@ def default_config() -> ConfigDict:
             "name": "custom",
             "recipe": "fast",
             "seed": 0,
-            "init_from": placeholder(str),  # An earlier run, whose backbone this one starts from.
+            "init_from": _path(),  # An earlier run, whose backbone this one starts from.
             "data": _data(),
             "model": {
-                "backbone": DEFAULT_BACKBONE,  # A Hub id, a folder, or an untrained network's name.
+                "backbone": _path(DEFAULT_BACKBONE),  # A Hub id, a folder, or a listed name.
                 "pretrained": True,  # False trains from scratch.
                 "frozen": "all",  # The last frozen stage, such as block_9, or all, or none.
                 "image_size": placeholder(int),  # By default, the backbone's own.
@@ -86,12 +86,12 @@ def default_config() -> ConfigDict:
 def _data() -> dict[str, Any]:
     return {
         "source": "custom",
-        "root": placeholder(str),
-        "split_lists": placeholder(str),  # CompCars: a folder with other lists, as for 70/30.
+        "root": _path(),
+        "split_lists": _path(),  # CompCars: a folder with other lists, as for 70/30.
         "folders": "",  # What class folders stand for, such as make/model. By default, their depth.
-        "exclude": placeholder(str),  # A CSV table of photos to leave out.
+        "exclude": _path(),  # A CSV table of photos to leave out.
         "crop": "box",  # Or detector, or none for the whole photo.
-        "detector": DEFAULT_DETECTOR,  # A Hub id or a folder.
+        "detector": _path(DEFAULT_DETECTOR),  # A Hub id or a folder.
         "margin": 0.1,  # Added on each side of a box, as a share of its size.
         "val_fraction": 0.1,  # Of the training photos, unless the source has its own.
         "test_fraction": 0.2,  # The same.
@@ -125,3 +125,8 @@ def _train() -> dict[str, Any]:
         "refit": True,  # After validation, train again with the validation photos.
         "checkpoint_minutes": 5.0,  # The longest wait. Every validation saves one too.
     }
+
+
+def _path(default: str | None = None) -> FieldReference:
+    """A field that takes text or a `pathlib.Path`."""
+    return FieldReference(default, field_type=object)

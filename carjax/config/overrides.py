@@ -50,7 +50,7 @@ def require_known(path: str, fields: Mapping[str, Any]) -> None:
 def _converted(value: Any, kind: type) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if not isinstance(value, str) or kind is str:
+    if not isinstance(value, str) or kind in (str, object):
         return value
     if kind is tuple:
         return tuple(int(item) for item in value.strip("()[]").split(",") if item.strip())

@@ -12,8 +12,7 @@ import polars as pl
 from ml_collections import ConfigDict
 from PIL import Image
 
-from carjax.config import load_config
-from carjax.config.checks import check
+from carjax.config.checks import checked
 from carjax.data.audit import audit_report
 from carjax.data.batches import Photos
 from carjax.data.loading import listed_dataset, worker_count
@@ -36,8 +35,7 @@ def audit(
     read_photos: bool = True,
 ) -> dict[str, Any]:
     """Counts and problems. With `labels`, it also writes likely label errors to `workdir`."""
-    config = load_config(config) if isinstance(config, str) else config
-    check(config)
+    config = checked(config)
     show_progress()
     dataset = listed_dataset(config.data)
     screened = screen(dataset, worker_count(config.data)) if read_photos or labels else None

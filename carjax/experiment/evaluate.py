@@ -9,8 +9,7 @@ import numpy as np
 import polars as pl
 from ml_collections import ConfigDict
 
-from carjax.config import load_config
-from carjax.config.checks import check
+from carjax.config.checks import checked
 from carjax.data.splits import set_models_aside
 from carjax.data.table import TEST, TRAIN, VAL, VERIFICATION_TRAIN, Dataset, in_split
 from carjax.devices import Devices, on_lead
@@ -44,14 +43,15 @@ def evaluate(
     workdir: str | os.PathLike[str] | None = None,
 ) -> Run:
     """The config says what to test on. The network and its preprocessing are the run's own."""
-    config = load_config(config) if isinstance(config, str) else config
-    check(config)
+    config = checked(config)
     show_progress()
     run = Path(run).expanduser()
     model = SavedModel.load(run)
+    if config.data.crop == "box":  # The default gives way to how the run itself was cropped.
+        config.data.crop = model.trained_on["crop"]
     digest = weights_digest(model.variables._asdict())
     workdir = Path(workdir or default_workdir(config, "eval", digest[:8])).expanduser().absolute()
-    dataset = _test_data(config, model.network, run / TRAINED_PHOTOS)
+    dataset = _test_data(config, model.network, _trained_digests(run))
     describe_data(dataset)
     if (workdir / "checkpoints").exists():
         raise CarjaxError(f"{workdir} holds a training run. Give the evaluation its own --workdir.")
@@ -63,34 +63,48 @@ def evaluate(
     return Run.read(workdir)
 
 
-def _test_data(config: ConfigDict, network: Network, trained_photos: Path) -> Dataset:
+def _trained_digests(run: Path) -> list[str]:
+    for file in (run / TRAINED_PHOTOS, run.parent / TRAINED_PHOTOS):
+        if file.exists():
+            return np.load(file).astype(str).tolist()
+    log.warning("%s has no %s, so photos that it trained on cannot be told.", run, TRAINED_PHOTOS)
+    return []
+
+
+def _test_data(config: ConfigDict, network: Network, trained: list[str]) -> Dataset:
     dataset = load_photos(config.data)
     if config.data.set_aside:
         dataset = set_models_aside(dataset, config.data.set_aside, config.data.split_seed)
-    table = dataset.table
+    table, seen = dataset.table, pl.col("digest").is_in(trained)
     if TEST not in table["split"]:
         log.info("The data has no test split, so every photo not trained on is tested.")
-        trained = np.load(trained_photos).astype(str) if trained_photos.exists() else []
-        new = in_split(TRAIN, VAL) & ~pl.col("digest").is_in(list(trained))
+        new = in_split(TRAIN, VAL) & ~seen
         table = table.with_columns(split=pl.when(new).then(pl.lit(TEST)).otherwise("split"))
+    elif copies := len(table.filter(in_split(TEST), seen)):
+        log.warning("Test photos that the run was trained on: %d.", copies)
     table = table.remove(in_split(TRAIN, VAL))
-    for tree in (head for head in network.heads.values() if isinstance(head, Tree)):
-        if "model" in tree.taxonomy.classes:
-            unknown = tree.encode(table)["model"] >= len(tree.taxonomy.classes["model"])
-            strangers = table.filter(pl.Series(unknown), in_split(TEST))["id"]
-            if len(strangers) and config.eval.known_models_only:
-                log.info("Test photos left out, as their models are unknown: %d.", len(strangers))
-                table = table.remove(pl.col("id").is_in(strangers.implode()))
-                dataset = replace(dataset, split_name="unofficial")
-            elif len(strangers):
-                log.warning(
-                    "%d test photos are of models that the run does not know, and count as wrong."
-                    " --config.eval.known_models_only=true leaves them out.",
-                    len(strangers),
-                )
+    strangers = _of_unknown_models(table, network)
+    if strangers.any() and config.eval.known_models_only:
+        log.info("Test photos left out, as their models are unknown: %d.", strangers.sum())
+        table, dataset = table.filter(~strangers), replace(dataset, split_name="unofficial")
+    elif strangers.any():
+        log.warning(
+            "%d test photos are of models that the run does not know, and count as wrong."
+            " --config.eval.known_models_only=true leaves them out.",
+            strangers.sum(),
+        )
     if table.is_empty():
         raise CarjaxError(f"{dataset.root} has no photo to test: none is both new and of use.")
     return dataset.with_table(table)
+
+
+def _of_unknown_models(table: pl.DataFrame, network: Network) -> np.ndarray:
+    for head in network.heads.values():
+        if isinstance(head, Tree) and (models := head.taxonomy.classes.get("model")):
+            return (head.encode(table)["model"] >= len(models)) & (
+                table["split"] == TEST
+            ).to_numpy()
+    return np.zeros(len(table), bool)
 
 
 def _test(model: SavedModel, dataset: Dataset, config: ConfigDict, workdir: Path) -> None:

@@ -14,8 +14,8 @@ from typing import Any
 import polars as pl
 from ml_collections import ConfigDict
 
-from carjax.config import load_config, override
-from carjax.config.checks import check
+from carjax.config import override
+from carjax.config.checks import checked
 from carjax.config.loading import run_config_file
 from carjax.config.overrides import flattened
 from carjax.devices import on_lead
@@ -78,7 +78,7 @@ def sweep(
     conclude: Conclusion | None = None,
 ) -> Sweep:
     """Trains the unfinished points, or only the one at `index`, and tabulates all so far."""
-    config = load_config(config) if isinstance(config, str) else config
+    config = checked(config)
     show_progress()
     points = _limited(points)
     if index is not None and not 0 <= index < len(points):
@@ -141,8 +141,7 @@ def _laid_out(
             if int(earlier[1]) >= len(configs):
                 raise CarjaxError(f"init_from={earlier[0]} names no earlier point of the sweep.")
             changed.init_from = str(folders[int(earlier[1])])
-        check(changed)
-        configs.append(changed)
+        configs.append(checked(changed))
     return configs, settings, folders
 
 

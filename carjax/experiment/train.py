@@ -1,6 +1,5 @@
 """The main job: from a config to a trained, tested and saved model."""
 
-import copy
 import logging
 import os
 from contextlib import closing
@@ -12,8 +11,8 @@ import numpy as np
 from ml_collections import ConfigDict
 from tensorboardX import SummaryWriter
 
-from carjax.config import load_config, override
-from carjax.config.checks import check
+from carjax.config import override
+from carjax.config.checks import checked
 from carjax.config.defaults import default_config
 from carjax.config.overrides import flattened
 from carjax.config.recipes import RECIPES
@@ -59,8 +58,7 @@ def train(
       workdir: the run's folder. By default one under `runs/`, named by the config.
       lean: keep only the config, the metrics and the trained weights, as a sweep's points do.
     """
-    config = load_config(config) if isinstance(config, str) else config
-    check(config)
+    config = checked(config)
     show_progress()
     if config.eval.only:
         return evaluate(config.init_from, config, workdir)
@@ -104,7 +102,7 @@ def _unfrozen_if_untrained(config: ConfigDict) -> ConfigDict:
     log.info("%s has no weights to freeze, so it trains as under recipe=finetune.", model.backbone)
     fields, defaults = flattened(config), flattened(default_config())
     unset = {p: v for p, v in RECIPES["finetune"].items() if fields.get(p) == defaults[p]}
-    return override(copy.deepcopy(config), unset | {"model.frozen": "none"})
+    return override(config, unset | {"model.frozen": "none"})
 
 
 def _is_published(config: ConfigDict) -> bool:

@@ -73,7 +73,7 @@ class Loop:
         batches = prefetched(feed.load, range(done, len(steps)), self.workers)
         pending: list[Losses] = []
         saved_at = time.monotonic()
-        with progress_bar(title, len(steps), "step", done) as bar:
+        with progress_bar(title, len(steps), "step", done, delay=0) as bar:
             for count, batch in enumerate(batches, done + 1):
                 state, losses = step_once(state, frozen, self.devices.split(batch))
                 step = steps.start + count
