@@ -86,3 +86,14 @@ def test_the_listing_has_sizes_and_licenses(cli, monkeypatch):
         monkeypatch.delitem(BACKBONES, name)
     (line,) = (line for line in cli("backbones")[1].splitlines() if "resnet18" in line)
     assert {"11.18", "timm/resnet18.a1_in1k", "Apache-2.0"} <= set(line.split())
+
+
+def test_weights_rounded_beforehand_give_the_same_features():
+    backbone, weights = load_backbone("tiny_vit")
+    backbone = backbone.configured("bfloat16")
+    pixels = np.random.default_rng(0).integers(256, size=(2, 32, 32, 3), dtype=np.uint8)
+    rounded = backbone.for_inference(weights)
+    assert rounded["block_0"]["params"]["query"]["kernel"].dtype == "bfloat16"
+    np.testing.assert_array_equal(
+        backbone.jitted(rounded, pixels), backbone.jitted(weights, pixels)
+    )

@@ -16,6 +16,11 @@ def test_sure_boxes_come_largest_first_and_only_once():
     assert choose(boxes, np.full(4, 0.3)) == []
 
 
+def test_half_of_a_car_is_not_another_car_but_a_distant_one_is():
+    boxes = np.array([[0.1, 0.1, 0.7, 0.7], [0.1, 0.1, 0.4, 0.7], [0.6, 0.1, 0.7, 0.2]])
+    assert choose(boxes, np.array([0.99, 0.8, 0.8])) == [0, 2]
+
+
 def test_a_doubted_box_counts_if_it_fills_the_photo():
     assert choose(np.array([[0.02, 0.05, 0.97, 0.95]]), np.array([0.3])) == [0]
 

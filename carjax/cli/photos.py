@@ -1,20 +1,18 @@
 """The commands that take photos: predict, verify, search and embed."""
 
-import csv
-import json
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from carjax.cli.printing import print_table, printable
+from carjax.cli.records import Record, print_csv, print_json, print_tables
 from carjax.config.defaults import DEFAULT_DETECTOR
-from carjax.data.table import BOX
 from carjax.errors import CarjaxError
-from carjax.inference.drawing import draw, trusted_name
+from carjax.inference.drawing import draw
 from carjax.inference.embedder import Embedder, embed_largest
 from carjax.inference.photos import each_photo
 from carjax.inference.recognizer import Recognizer, load
@@ -22,10 +20,8 @@ from carjax.inference.zero_shot import MARGIN
 from carjax.models.detector import Detector
 from carjax.models.pretrained import load_backbone
 from carjax.progress import progress_bar
-from carjax.report.tables import Table, as_text
+from carjax.report.tables import Table
 from carjax.storage import fingerprint, written_whole
-
-Record = dict[str, Any]
 
 
 def predict(arguments: Namespace) -> int:
@@ -42,11 +38,11 @@ def predict(arguments: Namespace) -> int:
             yield record
 
     if arguments.json:
-        _print_json(records())
+        print_json(records())
     elif arguments.csv:
-        _print_csv(records(), recognizer.answer_names())
+        print_csv(records(), recognizer.answer_names())
     else:
-        _print_lines(records())
+        print_tables(records())
     return _exit_status(failures)
 
 
@@ -54,7 +50,7 @@ def verify(arguments: Namespace) -> None:
     first, second = arguments.photos
     verdict = _load(arguments).verify(first, second, arguments.detect, arguments.far)
     if arguments.json:
-        _print_json([verdict])
+        print_json([verdict])
     else:
         print("The same model." if verdict["same"] else "Different models.")
         print("Log-likelihood ratio {llr:.2f}, threshold {threshold:.2f}.".format_map(verdict))
@@ -67,7 +63,7 @@ def search(arguments: Namespace) -> None:
     options = (arguments.detect, arguments.top, arguments.far)
     matches = _load(arguments).search(arguments.photo, arguments.gallery, *options)
     if arguments.json:
-        _print_json(matches)
+        print_json(matches)
         return
     rows = [
         [
@@ -127,61 +123,3 @@ def _save_drawn(record: Record, folder: Path) -> str:
     with written_whole(copy) as draft:
         draw(photo, record["cars"]).save(draft, "JPEG", quality=92)
     return str(copy)
-
-
-def _print_json(records: Iterable[Record]) -> None:
-    for record in records:
-        print(json.dumps(record), flush=True)
-
-
-def _answers(car: Record) -> dict[str, Record]:
-    named = {key: value for key, value in car.items() if isinstance(value, dict)}
-    return named.pop("attributes", {}) | named
-
-
-def _print_csv(records: Iterable[Record], names: list[str]) -> None:
-    """A row a car, and a row for a photo that has none."""
-    pairs = [column for name in names for column in (name, f"{name}_probability")]
-    columns = ["image", *BOX, *pairs, "level", "unfamiliar", "error"]
-    writer = csv.DictWriter(sys.stdout, columns, extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
-    for record in records:
-        for car in record.get("cars") or [{}]:
-            row = record | car | dict(zip(BOX, car.get("box", ()), strict=False))
-            for name, answer in _answers(car).items():
-                row[name] = answer.get("label", answer.get("value"))
-                row[f"{name}_probability"] = answer.get("probability")
-            writer.writerow({k: as_text(v) if isinstance(v, str) else v for k, v in row.items()})
-
-
-def _print_lines(records: Iterable[Record]) -> None:
-    """A small table for each photo as it comes, since one table would wait for the last."""
-    for record in records:
-        image = printable(record["image"])
-        if not record.get("cars"):
-            print(f"{image}: {'error: ' + record['error'] if 'error' in record else 'no car'}")
-        for car in record.get("cars", ()):
-            title = (
-                f"{image}: {printable(trusted_name(car))} at {[round(edge) for edge in car['box']]}"
-            )
-            print_table(Table(title, ["", "answer", "probability", "runner-up"], _rows(car)))
-            if car.get("unfamiliar"):
-                print("This car looks like none that the model was trained on.")
-            if car.get("level") == "make":
-                print("Only the make can be trusted.")
-
-
-def _rows(car: Record) -> list[list[str]]:
-    answers = _answers(car)
-    return [
-        [
-            name.replace("_", " "),
-            printable(str(answer.get("label", answer.get("value")))),
-            f"{answer['probability']:.3f}" if "probability" in answer else "",
-            "".join(
-                printable(f"{r['label']} {r['probability']:.3f}")
-                for r in answer.get("runners_up", [])[:1]
-            ),
-        ]
-        for name, answer in sorted(answers.items(), key=lambda item: item[0] not in car)
-    ]

@@ -16,15 +16,16 @@ UNBOUNDED_WIDTH = 10_000
 
 
 def print_table(table: Table) -> None:
-    shown = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False)
+    shown = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for n, heading in enumerate(table.headings):
         shown.add_column(heading, justify="right" if n else "left", overflow="fold")
     for row in table.rows:
         shown.add_row(*row)
     width = None if sys.stdout.isatty() else UNBOUNDED_WIDTH
     console = rich.console.Console(markup=False, emoji=False, highlight=False, width=width)
-    console.print(table.title, style="bold", end="")
+    console.print(table.title, style="bold", soft_wrap=True)
     console.print(shown)
+    console.print()
 
 
 def print_run(run: "Run") -> None:

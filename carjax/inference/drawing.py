@@ -25,6 +25,9 @@ def draw(photo: Photo, cars: list[dict[str, Any]]) -> Image.Image:
     pen, size = ImageDraw.Draw(image), max(12, max(image.size) // 40)
     font, pad = ImageFont.load_default(size), size // 4
     for car in reversed(cars):
+        if car is not cars[0] and car.get("level", "any") is None:
+            pen.rectangle(car["box"], outline=PAPER)  # Mere guesses would bury the answers.
+            continue
         caption = ", ".join(filter(None, [trusted_name(car), car.get("color", {}).get("label")]))
         pen.rectangle(car["box"], outline=PAPER, width=max(2, size // 7))
         width, height = font.getlength(caption) + 2 * pad, size + 2 * pad

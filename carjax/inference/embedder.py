@@ -43,7 +43,9 @@ class Embedder:
 
     @cached_property
     def _apply(self) -> Any:
-        return partial(self.backbone.jitted, jax.device_put(self.weights))
+        return partial(
+            self.backbone.jitted, jax.device_put(self.backbone.for_inference(self.weights))
+        )
 
 
 def embed_cars(

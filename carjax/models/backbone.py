@@ -81,6 +81,17 @@ class Backbone:
             updated[name] = {**weights[name], **statistics}
         return x, updated
 
+    def for_inference(self, weights: Weights) -> Weights:
+        """Rounds the matrices once, as every pass would, so that it gives the same features."""
+        return jax.tree.map_with_path(
+            lambda path, array: (
+                array.astype(jnp.dtype(self.precision), copy=False)
+                if path[-1].key == "kernel" and array.ndim == 2
+                else array
+            ),
+            weights,
+        )
+
     def initial_weights(self, key: jax.Array) -> Weights:
         x, weights = jnp.zeros(self.pixels(1).shape), {}
         for position, (name, stage) in enumerate(self.stages.items()):

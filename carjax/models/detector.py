@@ -26,7 +26,8 @@ SHAPES = np.array([(640, 480), (544, 544), (448, 672), (352, 832)])
 SURE = 0.7
 # DETR doubts a car that has no scene around it, so a box over most of the photo needs less.
 TIGHT_CROP_SCORE, TIGHT_CROP_AREA = 0.2, 0.6
-DUPLICATE_OVERLAP = 0.7
+# A box repeats another if they overlap this much, or less but with one nearly inside the other.
+SAME_OVERLAP, NESTED_OVERLAP, NESTED_SHARE = 0.7, 0.4, 0.95
 
 
 class Detector:
@@ -82,19 +83,25 @@ def choose(boxes: np.ndarray, scores: np.ndarray) -> list[int]:
     )
     kept: list[int] = []
     for n in candidates[np.argsort(-scores[candidates])]:
-        if areas[n] > 0 and (overlap(boxes[kept], boxes[n]) < DUPLICATE_OVERLAP).all():
+        if areas[n] > 0 and not _repeats(boxes[kept], boxes[n]).any():
             kept.append(n)
     return sorted(kept, key=lambda n: -areas[n])
 
 
+def _repeats(others: np.ndarray, box: np.ndarray) -> np.ndarray:
+    nested = _shared(others, box) >= NESTED_SHARE * np.minimum(_area(others), _area(box))
+    return overlap(others, box) >= np.where(nested, NESTED_OVERLAP, SAME_OVERLAP)
+
+
 def overlap(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Intersection over union."""
-    corners = [
-        np.maximum(first[..., :2], second[..., :2]),
-        np.minimum(first[..., 2:], second[..., 2:]),
-    ]
-    shared = _area(np.concatenate(corners, -1))
+    shared = _shared(first, second)
     return shared / (_area(first) + _area(second) - shared)
+
+
+def _shared(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    starts, ends = np.maximum(first, second)[..., :2], np.minimum(first, second)[..., 2:]
+    return _area(np.concatenate([starts, ends], -1))
 
 
 def _area(boxes: np.ndarray) -> np.ndarray:

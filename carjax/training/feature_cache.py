@@ -75,7 +75,8 @@ def _embed_views(
 
     return passes.map(
         partial(
-            jax.jit(step, out_shardings=passes.devices.everywhere), passes.devices.replicate(prefix)
+            jax.jit(step, out_shardings=passes.devices.everywhere),
+            passes.devices.replicate(backbone.for_inference(prefix)),
         ),
         lambda at: (photos[rows[at]], flipped[at]),
         len(rows),
