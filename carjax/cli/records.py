@@ -59,7 +59,7 @@ def _cells(car: Record) -> dict[str, str]:
     answers = _answers(car)
     cells = {name: shown(answer) for name, answer in answers.items() if name in car}
     if levels := [level for level in LEVELS if level in car]:
-        trusted = {None: "nothing", "make": "only the make"}.get(car["level"], car["level"])
+        trusted = "only the make" if car["level"] == "make" else car["level"] or "nothing"
         cells["trusted"] = trusted + ", unlike any trained on" * bool(car["unfamiliar"])
         cells["runner-up"] = "".join(map(shown, car[levels[-1]]["runners_up"][:1]))
     if attributes := car.get("attributes"):
