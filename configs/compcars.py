@@ -15,6 +15,7 @@ from carjax.config.recipes import COMPCARS_PAPER
 from carjax.data.sources.compcars import ATTRIBUTES
 from carjax.data.table import VIEWPOINTS
 
+NO_ATTRIBUTES: dict = {f"heads.{name}.weight": 0.0 for name in ATTRIBUTES}
 BACKBONES = (
     "siglip2_base_224",
     "dinov2_small",
@@ -35,15 +36,17 @@ def get_config(arg: str | None = None) -> ConfigDict:
 
 def sweep_verifier() -> Iterator[dict]:
     """Exact EM against the 2012 paper's update, at both of the paper's PCA sizes, and the SVM."""
+    # Neither has any bearing on the verifier.
+    once = NO_ATTRIBUTES | {"train.refit": False}
     for size in (20, 200):
         for exact in (True, False):
-            yield {
+            fit = {
                 "verifier.pca_sizes": (size,),
                 "verifier.exact": exact,
-                "verifier.svm": exact,
                 "verifier.smoothing": 0.0,
             }
-    yield {}
+            yield once | fit | {"verifier.svm": exact}
+    yield once
 
 
 def sweep_hierarchy() -> Iterator[dict]:
@@ -66,9 +69,8 @@ def sweep_networks() -> Iterator[dict]:
 
 def sweep_backbones() -> Iterator[dict]:
     """Classification by a backbone of each family whose weights are on the Hub."""
-    no_attributes = {f"heads.{name}.weight": 0.0 for name in ATTRIBUTES}
     for backbone in BACKBONES:
-        yield {"model.backbone": backbone, "verifier.enabled": False, **no_attributes}
+        yield {"model.backbone": backbone, "verifier.enabled": False, **NO_ATTRIBUTES}
 
 
 def sweep_surveillance() -> Iterator[dict]:

@@ -97,3 +97,10 @@ def test_weights_rounded_beforehand_give_the_same_features():
     np.testing.assert_array_equal(
         backbone.jitted(rounded, pixels), backbone.jitted(weights, pixels)
     )
+
+
+@pytest.mark.parametrize(("name", "size"), [("alexnet", 32), ("overfeat", 64)])
+def test_a_size_too_small_for_the_network_is_refused(name, size):
+    backbone = BACKBONES[name].backbone
+    with pytest.raises(CarjaxError, match="larger model"):
+        backbone.configured("float32", size).feature_count(backbone.weight_shapes())

@@ -10,13 +10,12 @@ import numpy as np
 
 from carjax.cli.printing import print_table, printable
 from carjax.cli.records import Record, print_csv, print_json, print_tables
-from carjax.config.defaults import DEFAULT_DETECTOR
+from carjax.config.defaults import DEFAULT_DETECTOR, DEFAULT_MARGIN
 from carjax.errors import CarjaxError
 from carjax.inference.drawing import draw
 from carjax.inference.embedder import Embedder, embed_largest
 from carjax.inference.photos import each_photo
 from carjax.inference.recognizer import Recognizer, load
-from carjax.inference.zero_shot import MARGIN
 from carjax.models.detector import Detector
 from carjax.models.pretrained import load_backbone
 from carjax.progress import progress_bar
@@ -86,7 +85,9 @@ def embed(arguments: Namespace) -> int:
         embedder = _load(arguments).embedders[0]
     else:
         backbone, weights = load_backbone(arguments.backbone)
-        embedder = Embedder(backbone.configured(arguments.precision or "auto"), weights, MARGIN)
+        embedder = Embedder(
+            backbone.configured(arguments.precision or "auto"), weights, DEFAULT_MARGIN
+        )
     detector = Detector(arguments.detector or DEFAULT_DETECTOR) if arguments.detect else None
     shape, failures = (len(photos), embedder.backbone.feature_count(embedder.weights)), 0
     with (

@@ -6,6 +6,7 @@ from ml_collections import ConfigDict, FieldReference
 from ml_collections.config_dict import placeholder
 
 DEFAULT_BACKBONE = "google/siglip2-base-patch16-224"
+DEFAULT_MARGIN = 0.1
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 
 
@@ -92,7 +93,7 @@ def _data() -> dict[str, Any]:
         "exclude": _path(),  # A CSV table of photos to leave out.
         "crop": "box",  # Or detector, or none for the whole photo.
         "detector": _path(DEFAULT_DETECTOR),  # A Hub id or a folder.
-        "margin": 0.1,  # Added on each side of a box, as a share of its size.
+        "margin": DEFAULT_MARGIN,  # Added on each side of a box, as a share of its size.
         "val_fraction": 0.1,  # Of the training photos, unless the source has its own.
         "test_fraction": 0.2,  # The same.
         "set_aside": 0.0,  # A share of the models that is kept for verification alone.

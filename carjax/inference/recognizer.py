@@ -18,7 +18,6 @@ from carjax.inference.gallery import Gallery
 from carjax.inference.matcher import Matcher
 from carjax.inference.photos import Photo, Photos, is_one_photo
 from carjax.inference.saved import SavedModel
-from carjax.inference.zero_shot import zero_shot_model
 from carjax.models.detector import Detector
 from carjax.progress import show_progress
 
@@ -48,6 +47,8 @@ def load(
     """
     show_progress()
     if run is None:
+        from carjax.inference.zero_shot import zero_shot_model  # A trained run starts sooner.
+
         models = [zero_shot_model(backbone or DEFAULT_BACKBONE, labels, precision or "auto")]
     elif labels is not None or backbone:
         raise CarjaxError("A run has its own labels and backbone. Those options are for zero-shot.")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from carjax.config.defaults import DEFAULT_MARGIN
 from carjax.data.sources.layout import read_text
 from carjax.data.taxonomy import ClassPath
 from carjax.errors import CarjaxError
@@ -20,7 +21,6 @@ from carjax.models.scaler import Scaler
 from carjax.models.text import TextTower
 
 MOST_LABELS = 100_000
-MARGIN = 0.1
 COLORS = "black white silver gray red orange yellow green blue purple pink brown beige".split()  # noqa: SIM905
 TYPES = (
     "sedan",
@@ -67,7 +67,7 @@ def zero_shot_model(
         weights, dict.fromkeys(heads, Scaler(np.float32(0), np.float32(1))), layers
     )
     reason = "it is zero-shot, and a verifier is trained. Give a run"
-    return SavedModel(Network(backbone, heads), variables, MARGIN, why_no_verifier=reason)
+    return SavedModel(Network(backbone, heads), variables, DEFAULT_MARGIN, why_no_verifier=reason)
 
 
 def parse_labels(labels: str | os.PathLike[str] | Sequence[str]) -> list[ClassPath]:

@@ -78,6 +78,8 @@ class Backbone:
             train = key is not None
             keys = {} if key is None else {"dropout": jax.random.fold_in(key, position)}
             x, statistics = stage.apply(weights[name], x, train, rngs=keys, mutable=["batch_stats"])
+            if not x.size:
+                raise ValueError(f"nothing is left of them after {name}.")
             updated[name] = {**weights[name], **statistics}
         return x, updated
 
@@ -102,14 +104,13 @@ class Backbone:
         return jax.eval_shape(self.initial_weights, jax.random.key(0))
 
     def feature_count(self, weights: Weights) -> int:
-        x = self.pixels(1)
-        for name in self.stages:
-            x = jax.eval_shape(self.apply, {name: weights[name]}, x)
-            if not x.size:
-                raise CarjaxError(
-                    f"{self.name} needs a larger model.image_size than {self.image_size}."
-                )
-        return x.shape[-1]
+        try:
+            return self.jitted.eval_shape(weights, self.pixels(1)).shape[-1]
+        except (TypeError, ValueError, ZeroDivisionError) as error:
+            raise CarjaxError(
+                f"{self.name} cannot take photos of {self.image_size} pixels: {error}"
+                " Try a larger model.image_size."
+            ) from error
 
     def prefix_key(self, prefix: Weights, margin: float) -> str:
         """Covers all that a prefix's output depends on, apart from the photo and its box."""

@@ -3,7 +3,6 @@
 from typing import NamedTuple, Self
 
 import numpy as np
-import scipy.special
 
 from carjax.errors import CarjaxError
 
@@ -27,14 +26,14 @@ class Decision(NamedTuple):
 
         def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
             logits = design @ weights
-            gradient = (scipy.special.expit(logits) - targets) @ design
+            gradient = (_sigmoid(logits) - targets) @ design
             return (np.logaddexp(0, logits) - targets * logits).sum(), gradient
 
         weights = minimize(loss, np.zeros(2), jac=True).x
         return cls(np.asarray(threshold), weights / unit, np.sort(scores[~same]))
 
     def probability(self, scores: np.ndarray) -> np.ndarray:
-        return scipy.special.expit(self.logistic[0] * scores + self.logistic[1])
+        return _sigmoid(self.logistic[0] * scores + self.logistic[1])
 
     def threshold_at(self, false_accept_rate: float | None) -> float:
         """Without a rate, the threshold of the fewest errors."""
@@ -47,3 +46,7 @@ class Decision(NamedTuple):
                 f" {len(self.negative_scores):,} held-out negative pairs measure no lower one."
             )
         return float(np.quantile(self.negative_scores, 1 - false_accept_rate))
+
+
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))

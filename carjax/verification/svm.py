@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-STEPS, BATCH_SIZE, LEARNING_RATE = 400, 512, 0.2
+STEPS, BATCH_SIZE, LEARNING_RATE = 400, 256, 0.2
 
 
 def score(form: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:

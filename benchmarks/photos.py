@@ -1,0 +1,120 @@
+"""Work that starts from JPEG files: decoding, features, and detection."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import torch
+from PIL import Image
+from timm.data import create_loader
+
+from benchmarks.race import Race
+from benchmarks.twins import DEVICE, VIT, inference, twins
+from carjax.config.defaults import DEFAULT_DETECTOR
+from carjax.data.batches import Photos, prefetched
+from carjax.data.photos import find_photos
+from carjax.data.pixels import Cropper
+from carjax.data.table import examples
+from carjax.inference.embedder import Embedder, embed_largest
+from carjax.models.detector import Detector, _detect
+from carjax.threads import core_count
+
+BATCH_SIZE = 16
+BOX, CROPPER = (90, 110, 810, 560), Cropper(224, 0.1, "bilinear")
+
+
+class TimmPhotos(torch.utils.data.Dataset):
+    transform: Any
+
+    def __init__(self, files: list[str], box: tuple[int, ...] | None) -> None:
+        self.files, self.box = files, box
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, n: int) -> tuple[Any, int]:
+        photo = Image.open(self.files[n]).convert("RGB")
+        return self.transform(photo.crop(CROPPER.region(self.box, *photo.size))), 0
+
+
+def _timm_loader(files: list[str], box: tuple[int, ...] | None, mean: float, std: float) -> Any:
+    return create_loader(
+        TimmPhotos(files, box),
+        (3, 224, 224),
+        BATCH_SIZE,
+        interpolation="bilinear",
+        mean=(mean,) * 3,
+        std=(std,) * 3,
+        crop_pct=1.0,
+        crop_mode="squash",
+        num_workers=core_count(),
+        device=torch.device(DEVICE),
+    )
+
+
+def _files(folder: Path, count: int) -> list[str]:
+    return np.resize(list(find_photos(folder)), count).tolist()
+
+
+def decoding(options: Namespace) -> Iterator[Race]:
+    files = _files(options.large_photos, 40 * BATCH_SIZE)
+    edges = dict(zip(("x1", "y1", "x2", "y2"), BOX, strict=True))
+    photos = Photos(examples(pl.DataFrame({"image": files}).with_columns(**edges)), CROPPER)
+    batches = np.arange(len(files)).reshape(-1, BATCH_SIZE)
+    loader = _timm_loader(files, BOX, 0, 1 / 255).loader  # Without its normalization, as ours is.
+    ours = partial(prefetched, lambda n: photos[batches[n]], range(len(batches)), core_count())
+    contenders = {  # Each reads every batch, and the last ones are compared.
+        "carjax": lambda: list(ours())[-1],
+        "timm": lambda: list(loader)[-1][0].permute(0, 2, 3, 1),
+    }
+    yield Race("decode, crop and resize", len(files), contenders, 0.06)
+
+
+def features(options: Namespace) -> Iterator[Race]:
+    files, pair = (
+        _files(options.crops, (4 if DEVICE == "cpu" else 400) * BATCH_SIZE),
+        twins(VIT, options.scratch),
+    )
+    embedder = Embedder(pair.backbone.configured("auto"), pair.weights, 0)
+    peer, loader = (
+        inference(pair.peer.eval().bfloat16(), "bfloat16"),
+        _timm_loader(files, None, 0.5, 0.5),
+    )
+    contenders = {
+        f"carjax {embedder.backbone.precision}": lambda: [
+            f for _, f in embed_largest(files, embedder, None)
+        ],
+        "timm bfloat16": lambda: np.concatenate([peer(pixels) for pixels, _ in loader]),
+    }
+    yield Race(f"{VIT}, features from JPEG files", len(files), contenders, 0.05)
+
+
+def detector(options: Namespace) -> Iterator[Race]:
+    """With the published weights, and both at the size that carjax uses."""
+    from transformers import DetrForObjectDetection, DetrImageProcessor
+
+    ours, peer = (
+        Detector(DEFAULT_DETECTOR),
+        DetrForObjectDetection.from_pretrained(DEFAULT_DETECTOR),
+    )
+    peer = peer.eval().to(DEVICE, memory_format=torch.channels_last)
+    processor = DetrImageProcessor.from_pretrained(
+        DEFAULT_DETECTOR, size={"height": 448, "width": 672}
+    )
+    photo = Image.open(_files(options.large_photos, 1)[0]).convert("RGB")
+
+    @torch.inference_mode()
+    def theirs() -> np.ndarray:
+        outputs = peer(**processor(photo, return_tensors="pt").to(DEVICE))
+        return outputs.logits[0].softmax(-1).cpu().numpy()
+
+    def probabilities() -> np.ndarray:
+        pixels = np.asarray(photo.resize((672, 448), Image.Resampling.BILINEAR))
+        return np.asarray(_detect(ours.network, ours.weights, pixels)[0])
+
+    contenders = {f"carjax {ours.network.precision}": probabilities, "transformers float32": theirs}
+    yield Race("detector, a photo", 1, contenders, 0.1)
