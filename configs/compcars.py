@@ -34,19 +34,17 @@ def get_config(arg: str | None = None) -> ConfigDict:
     )
 
 
-def sweep_verifier() -> Iterator[dict]:
+def sweep_verifier(config: ConfigDict) -> Iterator[dict]:
     """Exact EM against the 2012 paper's update, at both of the paper's PCA sizes, and the SVM."""
-    # Neither has any bearing on the verifier.
-    once = NO_ATTRIBUTES | {"train.refit": False}
+    brief = NO_ATTRIBUTES | {"train.refit": False}
+    if config.model.frozen == "all":  # Then the heads have no bearing on the verifier.
+        brief |= {"train.epochs": 1, "heads.tree.text_prior": 0.0}
     for size in (20, 200):
+        plain = brief | {"verifier.pca_sizes": (size,), "verifier.smoothing": 0.0}
         for exact in (True, False):
-            fit = {
-                "verifier.pca_sizes": (size,),
-                "verifier.exact": exact,
-                "verifier.smoothing": 0.0,
-            }
-            yield once | fit | {"verifier.svm": exact}
-    yield once
+            yield plain | {"verifier.exact": exact}
+        yield plain | {"verifier.svm": True}
+    yield brief
 
 
 def sweep_hierarchy() -> Iterator[dict]:

@@ -20,8 +20,15 @@ NO_FOLD = -1
 Array = Any
 
 
+@partial(
+    jax.tree_util.register_dataclass,
+    meta_fields=("classes", "folds", "pca_sizes"),
+    data_fields=("rounds", "exact", "smoothing"),
+)
 @dataclass(frozen=True)
 class Settings:
+    """Only the first three set shapes, so a sweep over the others compiles once."""
+
     classes: int
     folds: int
     pca_sizes: tuple[int, ...]
@@ -72,7 +79,7 @@ class Result(NamedTuple):
     test: Outcomes
 
 
-@partial(jax.jit, static_argnames="settings")
+@jax.jit
 def verify(problem: Problem, settings: Settings) -> Result:
     with exactly():
         sizes = jnp.array(settings.pca_sizes)
