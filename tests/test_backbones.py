@@ -104,3 +104,18 @@ def test_a_size_too_small_for_the_network_is_refused(name, size):
     backbone = BACKBONES[name].backbone
     with pytest.raises(CarjaxError, match="larger model"):
         backbone.configured("float32", size).feature_count(backbone.weight_shapes())
+
+
+@pytest.mark.parametrize(
+    ("name", "mean"),
+    [
+        ("siglip2_base_224", 0.5),
+        ("inception_v4", 0.5),
+        ("inception_resnet_v2", 0.5),
+        ("mobilenetv1_100", 0.5),
+        ("dinov2_small", 0.485),
+        ("resnet50", 0.485),
+    ],
+)
+def test_a_bare_file_of_weights_gets_its_familys_normalization(name, mean):
+    assert BACKBONES[name].backbone.mean[0] == mean

@@ -46,7 +46,10 @@ def register_backbone(
 
 
 def _published(name: str, architecture: Architecture, hub_id: str, size: int = 224) -> None:
-    register_backbone(name, architecture, hub_id, "Apache-2.0", size)
+    centered = isinstance(architecture, Siglip | InceptionV4 | InceptionResNetV2 | MobileNet)
+    register_backbone(
+        name, architecture, hub_id, "Apache-2.0", size, CENTERED if centered else IMAGENET
+    )
 
 
 def _transformers() -> None:
