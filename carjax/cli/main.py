@@ -9,12 +9,15 @@ from importlib import import_module
 
 from carjax.cli.arguments import parse
 from carjax.errors import CarjaxError
+from carjax.huge_pages import restart_with_huge_pages
 
 INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(sys.argv[1:] if argv is None else argv)
+    if argv is None:  # The process is carjax's own, and no caller's.
+        restart_with_huge_pages()
     try:
         _set_up(arguments.plugin)
         module, function = arguments.handler.split(":")
