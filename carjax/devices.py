@@ -1,7 +1,7 @@
 """Data parallelism: one mesh over the devices of every host, along which batches are split."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -11,12 +11,14 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from carjax.errors import CarjaxError
+from carjax.threads import core_count, map_ahead
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-# Photos that one device takes at a time when nothing is learned. A CPU gains nothing from more.
-PHOTOS_A_CPU, PHOTOS_AN_ACCELERATOR = 8, 128
+# Photos that one device takes at a time when nothing is learned. On a CPU, small batches stay in
+# the cache, and run side by side.
+PHOTOS_A_CPU, PHOTOS_AN_ACCELERATOR = 2, 128
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,27 @@ class Devices:
 
 def photos_a_device() -> int:
     return PHOTOS_A_CPU if jax.default_backend() == "cpu" else PHOTOS_AN_ACCELERATOR
+
+
+def batches_at_once() -> int:
+    """Several devices must see their batches in one order, so only a lone CPU takes more."""
+    return core_count() if jax.device_count() == 1 and jax.default_backend() == "cpu" else 1
+
+
+def run_batches(step: Callable[[Any], Any], batches: Iterable[Any]) -> Iterator[Any]:
+    """Each batch's result in order, fetched while later ones run, so that no device waits."""
+    if (threads := batches_at_once()) > 1:
+        return map_ahead(lambda batch: jax.device_get(step(batch)), batches, threads)
+    return _one_behind(map(step, batches))
+
+
+def _one_behind(results: Iterable[Any]) -> Iterator[Any]:
+    waiting = []
+    for result in results:
+        waiting.append(result)
+        if len(waiting) > 1:
+            yield jax.device_get(waiting.pop(0))
+    yield from jax.device_get(waiting)
 
 
 def own_share(batch: np.ndarray) -> np.ndarray:

@@ -141,7 +141,7 @@ def _add_photo_commands(commands: Any) -> None:
             help="take each whole photo as the car",
         )
         command.add_argument("--detector", metavar="NAME", help="a DETR on the Hub or in a folder")
-        command.add_argument("--precision", choices=("auto", "float32", "bfloat16"))
+        command.add_argument("--precision", choices=("auto", "float32", "bfloat16", "int8"))
 
 
 def _add_data_commands(commands: Any) -> None:

@@ -85,9 +85,8 @@ def embed(arguments: Namespace) -> int:
         embedder = _load(arguments).embedders[0]
     else:
         backbone, weights = load_backbone(arguments.backbone)
-        embedder = Embedder(
-            backbone.configured(arguments.precision or "auto"), weights, DEFAULT_MARGIN
-        )
+        backbone = backbone.configured(arguments.precision or "auto", as_published=True)
+        embedder = Embedder(backbone, weights, DEFAULT_MARGIN)
     detector = Detector(arguments.detector or DEFAULT_DETECTOR) if arguments.detect else None
     shape, failures = (len(photos), embedder.backbone.feature_count(embedder.weights)), 0
     with (

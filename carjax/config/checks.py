@@ -8,14 +8,14 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from carjax.config.defaults import default_config
+from carjax.config.defaults import PRECISIONS, default_config
 from carjax.config.loading import load_config
 from carjax.config.overrides import flattened, override, require_known
 from carjax.errors import CarjaxError
 
 CHOICES = {
     "data.crop": ("box", "detector", "none"),
-    "model.precision": ("auto", "float32", "bfloat16"),
+    "model.precision": PRECISIONS,
     "train.optimizer": ("adamw", "sgd"),
     "train.schedule": ("cosine", "linear", "constant", "step"),
 }
@@ -66,6 +66,8 @@ def _check(config: ConfigDict) -> None:
         for path in paths.split():
             if fields[path] is not None and not holds(fields[path]):
                 raise CarjaxError(f"{path} should be {requirement}, but is {fields[path]}.")
+    if config.model.precision == "int8" and config.model.frozen != "all":
+        raise CarjaxError("int8 has no gradient, so model.precision=int8 needs model.frozen=all.")
     if config.eval.only and not config.init_from:
         raise CarjaxError("eval.only tests the run that init_from names, and that is unset.")
     if config.train.batch_size % config.train.accumulate:

@@ -8,6 +8,7 @@ from ml_collections.config_dict import placeholder
 DEFAULT_BACKBONE = "google/siglip2-base-patch16-224"
 DEFAULT_MARGIN = 0.1
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
+PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 
 
 def head(kind: str, **changes: Any) -> ConfigDict:
@@ -48,7 +49,7 @@ def default_config() -> ConfigDict:
                 "frozen": "all",  # The last frozen stage, such as block_9, or all, or none.
                 "image_size": placeholder(int),  # By default, the backbone's own.
                 "ellipse": False,  # Blank the corners, as the Sighthound paper does for color.
-                "precision": "auto",  # float32, or bfloat16 for the backbone's products.
+                "precision": "auto",  # Of the backbone's products: float32, bfloat16 or int8.
             },
             "heads": {
                 "tree": classifier("tree", structure="tree"),

@@ -1,6 +1,6 @@
 """One jitted step turns a batch into predictions, metric sums and embeddings."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from carjax.data.batches import Inputs, padded_batches, prefetched
 from carjax.data.loading import worker_count
-from carjax.devices import Devices, own_share
+from carjax.devices import Devices, own_share, run_batches
 from carjax.models.heads.head import CONFIDENCE_BINS, Arrays
 from carjax.models.network import Network, Variables
 from carjax.progress import progress_bar
@@ -48,21 +48,11 @@ class Passes:
             range(len(positions)),
             self.workers,
         )
-        results = one_behind(step(self.devices.split(batch)) for batch in batches)
+        results = run_batches(step, map(self.devices.split, batches))
         with progress_bar(title, count, "photo") as bar:
             for result, counted in zip(results, real.sum(1), strict=True):
                 bar.update(int(counted))
                 yield result
-
-
-def one_behind(results: Iterable[Any]) -> Iterator[Any]:
-    """Fetches each result only once the next is under way, so the device never waits."""
-    waiting = []
-    for result in results:
-        waiting.append(result)
-        if len(waiting) > 1:
-            yield jax.device_get(waiting.pop(0))
-    yield from jax.device_get(waiting)
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ def _unfrozen_if_untrained(config: ConfigDict) -> ConfigDict:
     log.info("%s has no weights to freeze, so it trains as under recipe=finetune.", model.backbone)
     fields, defaults = flattened(config), flattened(default_config())
     unset = {p: v for p, v in RECIPES["finetune"].items() if fields.get(p) == defaults[p]}
-    return override(config, unset | {"model.frozen": "none"})
+    return checked(override(config, unset | {"model.frozen": "none"}))
 
 
 def _is_published(config: ConfigDict) -> bool:
@@ -120,7 +120,8 @@ def starting_backbone(config: ConfigDict) -> tuple[Backbone, Weights]:
             config.model.backbone, config.seed, config.model.pretrained
         )
     settings = config.model
-    backbone = backbone.configured(settings.precision, settings.image_size)
+    as_published = _is_published(config) and settings.frozen == "all"
+    backbone = backbone.configured(settings.precision, settings.image_size, as_published)
     return replace(backbone, ellipse=settings.ellipse), weights
 
 

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from carjax.data.batches import padded_batches
 from carjax.data.pixels import Cropper
-from carjax.devices import photos_a_device
+from carjax.devices import batches_at_once, photos_a_device, run_batches
 from carjax.inference.photos import Cars, Photos, each_photo, find_cars
 from carjax.models.backbone import Backbone, Weights
 from carjax.models.detector import Detector
@@ -18,6 +19,7 @@ from carjax.threads import map_ahead
 
 # Photos with no car wait for a batch to fill too, but no more of them than this.
 MOST_WAITING = 256
+ROUNDS = 8  # Of batches, between two waits for the device. Detection is slow, and takes one.
 NO_CAR = "no car was found. If all of the photo is the car, turn detection off"
 
 
@@ -37,9 +39,9 @@ class Embedder:
 
     def __call__(self, crops: Sequence[np.ndarray]) -> np.ndarray:
         """Every batch is padded to one size, so a photo's answer does not depend on its company."""
-        batch = np.zeros((photos_a_device(), *crops[0].shape), np.uint8)
-        batch[: len(crops)] = crops
-        return np.asarray(self._apply(batch))[: len(crops)]
+        places, _ = padded_batches(len(crops), photos_a_device())
+        batches = (np.stack([crops[n] for n in batch]) for batch in places)
+        return np.concatenate(list(run_batches(self._apply, batches)))[: len(crops)]
 
     @cached_property
     def _apply(self) -> Any:
@@ -57,7 +59,7 @@ def embed_cars(
     """Each photo's cars in order, and for each car a list of every embedder's features."""
     croppers = [embedder.cropper for embedder in embedders]
     find = partial(find_cars, croppers=croppers, detector=detector, most=most)
-    size = photos_a_device()
+    size = photos_a_device() * batches_at_once() * (1 if detector else ROUNDS)
     waiting: deque[Cars] = deque()
     crops: list[tuple[np.ndarray, ...]] = []
     ready: deque[tuple[np.ndarray, ...]] = deque()
@@ -76,7 +78,7 @@ def embed_cars(
     for cars in map_ahead(find, each_photo(photos), ahead=2 if detector else 2 * size):
         waiting.append(cars)
         crops.extend(zip(*cars.crops, strict=True))
-        yield from drain(wholly=len(waiting) > MOST_WAITING)
+        yield from drain(wholly=len(waiting) > MOST_WAITING + size)
     yield from drain(wholly=True)
 
 

@@ -17,10 +17,11 @@ from carjax.data import pixels
 from carjax.data.pixels import Cropper
 from carjax.errors import CarjaxError
 from carjax.models.families.architecture import Architecture
-from carjax.models.precision import resolve_precision
+from carjax.models.precision import prepared, resolve_precision
 from carjax.storage import fingerprint
 
 IMAGE_SIZES = range(16, 2049)
+COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 # Stage name -> that stage's Flax variables ("params", and "batch_stats" if it has any).
 Weights = dict[str, Any]
@@ -43,11 +44,16 @@ class Backbone:
     def stages(self) -> dict[str, nn.Module]:
         return self.architecture.stages(self.precision)
 
-    def configured(self, precision: str, image_size: int | None = None) -> Self:
+    def configured(
+        self, precision: str, image_size: int | None = None, as_published: bool = False
+    ) -> Self:
+        """Only weights that stay `as_published` can be known to tolerate int8."""
         if image_size is not None and image_size not in IMAGE_SIZES:
             raise CarjaxError(f"model.image_size is from 16 to 2048 pixels, not {image_size}.")
-        precision = resolve_precision(precision, self.architecture.bfloat16_gains_on_cpu)
-        return replace(self, precision=precision, image_size=image_size or self.image_size)
+        family, size = self.architecture, image_size or self.image_size
+        int8 = as_published and family.tolerates_int8(size)
+        precision = resolve_precision(precision, family.bfloat16_gains_on_cpu, int8)
+        return replace(self, precision=precision, image_size=size)
 
     def split(self, weights: Weights, last_frozen: str) -> tuple[Weights, Weights]:
         """The weights of the frozen prefix, which ends with `last_frozen`, and of the rest."""
@@ -87,7 +93,7 @@ class Backbone:
         """Rounds the matrices once, as every pass would, so that it gives the same features."""
         return jax.tree.map_with_path(
             lambda path, array: (
-                array.astype(jnp.dtype(self.precision), copy=False)
+                prepared(array, self.precision)
                 if path[-1].key == "kernel" and array.ndim == 2
                 else array
             ),
@@ -126,7 +132,7 @@ class Backbone:
 
     @cached_property
     def jitted(self) -> Any:
-        return jax.jit(self.apply)
+        return jax.jit(self.apply, compiler_options=COMPILER_OPTIONS)
 
     def cropper(self, margin: float) -> Cropper:
         return Cropper(self.image_size, margin, self.interpolation)

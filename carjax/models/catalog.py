@@ -53,12 +53,13 @@ def _published(name: str, architecture: Architecture, hub_id: str, size: int = 2
 
 
 def _transformers() -> None:
-    base, large = partial(Siglip), partial(Siglip, 1024, 4096, 24, 16)
+    base = partial(Siglip, second_generation=True)
+    large = partial(base, 1024, 4096, 24, 16)
     for kind, make, sizes in (("base", base, (224, 384, 512)), ("large", large, (256, 384))):
         for size in sizes:
             hub_id = f"google/siglip2-{kind}-patch16-{size}"
             _published(f"siglip2_{kind}_{size}", make(image_size=size), hub_id, size)
-    so400m = Siglip(1152, 4304, 27, 16, image_size=384, patch_size=14)
+    so400m = base(1152, 4304, 27, 16, image_size=384, patch_size=14)
     _published("siglip2_so400m_384", so400m, "google/siglip2-so400m-patch14-384", 384)
     for kind, width, depth in (("small", 384, 12), ("base", 768, 12), ("large", 1024, 24)):
         architecture = Dinov2(width, 4, depth, width // 64, image_size=518)

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from carjax.models.convolution import convolve
-from carjax.models.precision import product
+from carjax.models.precision import dense
 
 Pair = tuple[int, int]
+BATCH_SHARE = 0.1  # In the running statistics.
 
 
 class Linear(nn.Module):
@@ -21,7 +22,7 @@ class Linear(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        rows = product("ni,io->no", x.reshape(-1, x.shape[-1]), kernel, self.precision) + bias
+        rows = dense(x.reshape(-1, x.shape[-1]), kernel, self.precision) + bias
         return rows.reshape(*x.shape[:-1], self.features)
 
 
@@ -55,8 +56,37 @@ class Weightless(nn.Module):
         return self.function(x)
 
 
-def batch_norm(train: bool, name: str, epsilon: float = 1e-5) -> nn.BatchNorm:
-    return nn.BatchNorm(not train, momentum=0.9, epsilon=epsilon, name=name)
+class BatchNorm(nn.Module):
+    """As Flax's, but it can be given the batch's moments, and its gradient takes fewer sums."""
+
+    train: bool
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array, known_moments: jax.Array | None = None) -> jax.Array:
+        shape = x.shape[-1:]
+        scale = self.param("scale", nn.initializers.ones, shape)
+        bias = self.param("bias", nn.initializers.zeros, shape)
+        usual_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
+        usual_variance = self.variable("batch_stats", "var", jnp.ones, shape)
+        mean, variance = usual_mean.value, usual_variance.value
+        if self.train:
+            mean, variance = moments(x) if known_moments is None else known_moments
+            usual_mean.value += BATCH_SHARE * (mean - usual_mean.value)
+            usual_variance.value += BATCH_SHARE * (variance - usual_variance.value)
+        factor = scale * jax.lax.rsqrt(variance + self.epsilon)
+        return x * factor + (bias - mean * factor)
+
+
+def moments(x: jax.Array) -> jax.Array:
+    """Each channel's mean and variance."""
+    axes = tuple(range(x.ndim - 1))
+    mean = x.mean(axes)
+    return jnp.stack([mean, jnp.maximum((x * x).mean(axes) - mean**2, 0)])
+
+
+def batch_norm(train: bool, name: str, epsilon: float = 1e-5) -> BatchNorm:
+    return BatchNorm(train, epsilon, name=name)
 
 
 def layer_norm(epsilon: float, name: str) -> nn.LayerNorm:

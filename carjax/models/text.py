@@ -19,6 +19,7 @@ from carjax.models.families.siglip import BLOCK_NAMES, Siglip
 from carjax.models.hub import WEIGHTS_FILE, fetch
 from carjax.models.layers import Linear, layer_norm
 from carjax.models.network import unit_length
+from carjax.models.precision import floating
 from carjax.models.torch_weights import read_torch_weights
 from carjax.progress import progress_bar
 from carjax.storage import file_stamp, fingerprint, read_json
@@ -71,7 +72,8 @@ class TextTower:
             if VOCABULARY not in file.keys():  # noqa: SIM118
                 return None
             logit_scale = float(np.exp(file.get_tensor("logit_scale").item()))
-        encoder = Encoder(Siglip.with_fields_of(text), vision.hidden_size, backbone.precision)
+        precision = floating(backbone.precision)
+        encoder = Encoder(Siglip.with_fields_of(text), vision.hidden_size, precision)
         return cls(name, path, encoder, logit_scale)
 
     def classifier(self, prompts: Sequence[str | None]) -> np.ndarray:

@@ -16,7 +16,7 @@ from carjax.data.table import BOX
 from carjax.devices import on_any_host
 from carjax.evaluation.loop import Passes
 from carjax.feature_store import FeatureStore, keys_of
-from carjax.models.backbone import Backbone, Weights
+from carjax.models.backbone import COMPILER_OPTIONS, Backbone, Weights
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,9 @@ def _embed_views(
 
     return passes.map(
         partial(
-            jax.jit(step, out_shardings=passes.devices.everywhere),
+            jax.jit(
+                step, out_shardings=passes.devices.everywhere, compiler_options=COMPILER_OPTIONS
+            ),
             passes.devices.replicate(backbone.for_inference(prefix)),
         ),
         lambda at: (photos[rows[at]], flipped[at]),

@@ -69,7 +69,7 @@ class Loop:
         """`steps` are counted over the whole run, and `state.step` from the start of the phase."""
         config, done = update.config, int(state.step)
         epoch_steps = steps_per_epoch(update.photos, config.train.batch_size)
-        step_once = jax.jit(update, donate_argnums=0, out_shardings=self.devices.everywhere)
+        step_once = update.jitted(out_shardings=self.devices.everywhere)
         batches = prefetched(feed.load, range(done, len(steps)), self.workers)
         pending: list[Losses] = []
         saved_at = time.monotonic()

@@ -10,7 +10,7 @@ import optax
 from ml_collections import ConfigDict
 
 from carjax.data.augmentation import Augmentation, flip
-from carjax.models.backbone import Weights
+from carjax.models.backbone import COMPILER_OPTIONS, Weights
 from carjax.models.heads import head_settings
 from carjax.models.heads.head import Arrays
 from carjax.models.network import Network, Variables, unit_length
@@ -57,6 +57,10 @@ class Update:
             start.scalers,
             start.anchors,
         )
+
+    def jitted(self, **options: Any) -> Any:
+        """The old state is donated, so that its memory holds the new one."""
+        return jax.jit(self, donate_argnums=0, compiler_options=COMPILER_OPTIONS, **options)
 
     def __call__(self, state: State, frozen: Weights, batch: Batch) -> tuple[State, Losses]:
         """`frozen` holds the frozen stages, unless the batch is already their output."""

@@ -23,6 +23,10 @@ class Architecture(ABC):
     def __init_subclass__(cls) -> None:
         Architecture.families[cls.__name__] = cls
 
+    def tolerates_int8(self, image_size: int) -> bool:
+        """True only where `python -m benchmarks.int8` has shown it, on the published weights."""
+        return False
+
     @abstractmethod
     def stages(self, precision: str) -> dict[str, nn.Module]:
         """Modules called in turn as `stage(x, train)`, from normalized pixels to features."""

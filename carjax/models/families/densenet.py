@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from carjax.models.families.architecture import Architecture
 from carjax.models.families.resnet import Stem
-from carjax.models.layers import Conv, batch_norm, mean_pool
+from carjax.models.layers import Conv, batch_norm, mean_pool, moments
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,14 @@ class DenseBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        for layer in range(1, self.depth + 1):
-            new = x
-            for n, (features, size) in enumerate([(4 * self.growth, 1), (self.growth, 3)], 1):
-                new = nn.relu(batch_norm(train, f"denselayer{layer}.norm{n}")(new))
-                new = Conv(features, size, self.precision, name=f"denselayer{layer}.conv{n}")(new)
-            x = jnp.concatenate([x, new], -1)
+        # Every layer normalizes all that came before it, whose moments need taking only once.
+        known = moments(x)
+        for layer in (f"denselayer{n + 1}" for n in range(self.depth)):
+            new = nn.relu(batch_norm(train, f"{layer}.norm1")(x, known))
+            new = Conv(4 * self.growth, 1, self.precision, name=f"{layer}.conv1")(new)
+            new = nn.relu(batch_norm(train, f"{layer}.norm2")(new))
+            new = Conv(self.growth, 3, self.precision, name=f"{layer}.conv2")(new)
+            x, known = jnp.concatenate([x, new], -1), jnp.concatenate([known, moments(new)], -1)
         return x
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any, Self
 
 import flax.linen as nn
@@ -9,10 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from carjax.models.families.architecture import Architecture
-from carjax.models.families.transformer import Block, Mlp, Patches, attend, resize_positions
+from carjax.models.families.transformer import Block, Mlp, Patches, resize_positions
 from carjax.models.layers import Linear, layer_norm
-from carjax.models.precision import product
+from carjax.models.precision import HIGHEST
 
+SECOND_VOCABULARY = 256_000
 BLOCK_NAMES = (
     (r"^block_(\d+)\.(q|k|v|out)(uery|ey|alue)?\.", r"encoder.layers.\1.self_attn.\2_proj."),
     (r"^block_(\d+)\.norm", r"encoder.layers.\1.layer_norm"),
@@ -31,6 +33,7 @@ class Siglip(Architecture):
     image_size: int = 224
     patch_size: int = 16
     layer_norm_eps: float = 1e-6
+    second_generation: bool = False  # It has the first one's shape, and other weights.
 
     tuning_rate = 0.02
     bfloat16_gains_on_cpu = True
@@ -51,11 +54,15 @@ class Siglip(Architecture):
         is_siglip = config.get("model_type") in ("siglip", "siglip_vision_model")
         if not is_siglip or vision.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
             return None
-        return cls.with_fields_of(vision)
+        vocabulary = config.get("text_config", {}).get("vocab_size")
+        return cls.with_fields_of({**vision, "second_generation": vocabulary == SECOND_VOCABULARY})
 
     @classmethod
     def with_fields_of(cls, tower: Mapping[str, Any]) -> Self:
         return cls(**{f.name: tower.get(f.name, f.default) for f in fields(cls)})
+
+    def tolerates_int8(self, image_size: int) -> bool:
+        return self == Siglip(second_generation=True) and image_size == self.image_size
 
     def blocks(self, precision: str) -> dict[str, nn.Module]:
         heads, hidden = self.num_attention_heads, self.intermediate_size
@@ -95,14 +102,21 @@ class AttentionPool(nn.Module):
         probe = self.param("probe", nn.initializers.normal(0.02), (1, 1, width))
         weights = self.param("in_proj_weight", nn.initializers.lecun_normal(), (3 * width, width))
         biases = self.param("in_proj_bias", nn.initializers.zeros, (3 * width,))
-        sources = (probe.repeat(len(tokens), axis=0), tokens, tokens)
-        query, key, value = (
-            product("nti,io->nto", source, weight.T, self.precision) + bias
-            for source, weight, bias in zip(
-                sources, jnp.split(weights, 3), jnp.split(biases, 3), strict=True
-            )
-        )
-        mixed = attend(query, key, value, config.num_attention_heads, self.precision)
-        pooled = Linear(width, self.precision, name="out_proj")(mixed[:, 0])
+        mixed = _attend_once(probe[0, 0], tokens, weights, biases, config.num_attention_heads)
+        pooled = Linear(width, self.precision, name="out_proj")(mixed)
         mlp = Mlp(config.intermediate_size, True, self.precision, name="mlp")
         return pooled + mlp(layer_norm(config.layer_norm_eps, "layernorm")(pooled))
+
+
+def _attend_once(
+    probe: jax.Array, tokens: jax.Array, weights: jax.Array, biases: jax.Array, heads: int
+) -> jax.Array:
+    """With one query, the tokens can be weighed and mixed before they are ever projected."""
+    exact = partial(jnp.einsum, precision=HIGHEST)
+    to_query, to_key, to_value = weights.reshape(3, heads, -1, len(probe))
+    query_bias, _, value_bias = biases.reshape(3, heads, -1)  # The keys' bias cancels.
+    query = exact("hdi,i->hd", to_query, probe) + query_bias
+    directions = exact("hd,hdi->hi", query * query.shape[-1] ** -0.5, to_key)
+    shares = nn.softmax(exact("nti,hi->nth", tokens, directions), axis=1)
+    values = exact("nhi,hdi->nhd", exact("nth,nti->nhi", shares, tokens), to_value) + value_bias
+    return values.reshape(len(tokens), -1)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from carjax.models.layers import Linear, exact_gelu, layer_norm
-from carjax.models.precision import product
+from carjax.models.precision import has_fused_attention, product
 
 
 class Patches(nn.Module):
@@ -57,6 +57,13 @@ def _bicubic_weights(old: int, new: int, a: float = -0.75) -> np.ndarray:
 def attend(
     query: jax.Array, key: jax.Array, value: jax.Array, heads: int, precision: str
 ) -> jax.Array:
+    if has_fused_attention(precision, query.shape[-1] // heads):
+        factors = (
+            einops.rearrange(x, "n t (h d) -> n t h d", h=heads).astype(jnp.bfloat16)
+            for x in (query, key, value)
+        )
+        mixed = jax.nn.dot_product_attention(*factors, implementation="cudnn")
+        return mixed.reshape(query.shape).astype(jnp.float32)
     query, key, value = (
         einops.rearrange(x, "n t (h d) -> n h t d", h=heads) for x in (query, key, value)
     )

@@ -1,0 +1,168 @@
+"""The fast forms of products, convolutions and norms, against the plain ones."""
+
+import json
+import threading
+from functools import partial
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from conftest import QUICK, small
+
+import carjax
+from carjax import devices
+from carjax.models import precision
+from carjax.models.catalog import BACKBONES
+from carjax.models.convolution import convolve
+from carjax.models.families import transformer
+from carjax.models.families.siglip import Siglip
+from carjax.models.layers import batch_norm
+from carjax.models.precision import dense, prepared, product
+
+
+def normal(*shapes):
+    rng = np.random.default_rng(0)
+    return [rng.normal(size=shape).astype(np.float32) for shape in shapes]
+
+
+def assert_near(actual, expected, share):
+    for ours, theirs in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        assert np.linalg.norm(ours - theirs) <= share * np.linalg.norm(theirs)
+
+
+def with_gradients(function, *inputs):
+    def both(*inputs):
+        result, pull_back = jax.vjp(function, *inputs)
+        return result, pull_back(*normal(result.shape))
+
+    return jax.jit(both)(*inputs)
+
+
+@pytest.mark.parametrize("width", [96, 20, 7])
+def test_int8_products_are_near_the_exact_ones(width):
+    rows, kernel = normal((9, width), (width, 5))
+    rows[0] = 0
+    assert_near(dense(rows, prepared(kernel, "int8"), "int8"), rows @ kernel, 0.02)
+    assert_near(dense(rows, kernel, "int8"), rows @ kernel, 0.02)
+
+
+def test_in_int8_a_large_channel_does_not_drown_the_others():
+    rows, kernel = normal((50, 256), (256, 40))
+    rows[:, 3], kernel[3] = 60, 0
+    # Rounded as they are, to steps of 60 / 127, the rows would be off by 0.14.
+    assert_near(dense(rows, kernel, "int8"), rows @ kernel, 0.07)
+
+
+def test_in_int8_a_row_does_not_depend_on_its_neighbors():
+    rows, kernel = normal((4, 32), (32, 8))
+    louder = rows * np.float32([[1], [1000], [1], [1]])
+    np.testing.assert_array_equal(dense(rows, kernel, "int8")[0], dense(louder, kernel, "int8")[0])
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [("npi,io->npo", [(2, 3, 8), (8, 5)]), ("nhqd,nhkd->nhqk", [(2, 3, 4, 8), (2, 3, 5, 8)])],
+)
+def test_bfloat16_products_have_the_exact_ones_gradients(subscripts, shapes):
+    ours = with_gradients(partial(product, subscripts, precision="bfloat16"), *normal(*shapes))
+    assert_near(ours, with_gradients(partial(jnp.einsum, subscripts), *normal(*shapes)), 0.01)
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "pad", "groups"),
+    [(3, 1, 1, 4), (3, 2, 1, 4), (5, 1, 2, 4), (2, 2, 0, 1), (4, 4, 0, 1), (1, 2, 0, 1)],
+)
+def test_convolutions_equal_xlas(size, stride, pad, groups):
+    inputs = normal((3, 9, 8, 4), (size, size, 4 // groups, 4))
+    ours = partial(convolve, stride=stride, padding=(pad, pad), precision="float32")
+    theirs = partial(
+        jax.lax.conv_general_dilated,
+        window_strides=(stride, stride),
+        padding=[(pad, pad)] * 2,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=groups,
+    )
+    assert_near(with_gradients(ours, *inputs), with_gradients(theirs, *inputs), 1e-5)
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_batch_norm_equals_flaxs(train):
+    x, (scale, bias, mean, deviation) = normal((5, 3, 3, 4), (4, 4))
+    weights = {
+        "params": {"scale": scale, "bias": bias},
+        "batch_stats": {"mean": mean, "var": deviation**2},
+    }
+
+    def results(layer):
+        run = partial(layer.apply, weights, mutable="batch_stats")
+        return run(x + 2), with_gradients(lambda x: run(x)[0], x + 2)
+
+    assert_near(
+        results(batch_norm(train, "ours")), results(nn.BatchNorm(not train, momentum=0.9)), 1e-5
+    )
+
+
+def test_the_gpus_attention_is_laid_out_as_the_cpus(monkeypatch):
+    """cuDNN needs a GPU, so XLA's kernel stands in for it, behind the same call."""
+    inputs, attention, asked = (
+        normal((2, 5, 32), (2, 7, 32), (2, 7, 32)),
+        jax.nn.dot_product_attention,
+        [],
+    )
+    expected = transformer.attend(*inputs, 4, "float32")
+
+    def stand_in(*factors, implementation):
+        asked.append(implementation)
+        return attention(*factors)
+
+    monkeypatch.setattr(transformer, "has_fused_attention", lambda *_: True)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    assert_near(transformer.attend(*inputs, 4, "bfloat16"), expected, 0.02)
+    assert asked == ["cudnn"]
+
+
+def test_int8_is_the_default_only_where_it_was_measured(monkeypatch):
+    monkeypatch.setattr(precision, "__cpu_features__", {"AVX512VNNI": True})
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 0))
+    monkeypatch.setattr(jax, "local_devices", partial(jax.local_devices, backend="cpu"))
+    base, large = (BACKBONES[f"siglip2_{n}"].backbone for n in ("base_224", "large_256"))
+    assert base.configured("auto", as_published=True).precision == "int8"
+    for other in (
+        base.configured("auto"),
+        base.configured("auto", 160, as_published=True),
+        base.configured("float32", as_published=True),
+        large.configured("auto", as_published=True),
+    ):
+        assert other.precision == "float32"
+    second = {"model_type": "siglip", "vision_config": {}, "text_config": {"vocab_size": 256_000}}
+    assert Siglip.from_checkpoint(second).tolerates_int8(224)
+    assert not Siglip.from_checkpoint(second | {"text_config": {}}).tolerates_int8(224)
+
+
+def test_a_model_records_int8_and_float32_is_still_exact(tmp_path, photos):
+    changes = QUICK | {"model.backbone": "tiny_vit", "model.precision": "int8"}
+    run = carjax.train(small(changes=changes), tmp_path)
+    saved = json.loads((tmp_path / "model/model.json").read_text())
+    assert saved["backbone"]["precision"] == "int8"
+    lossy, exact = (
+        carjax.load(run, precision=name).embed(photos[:5], detect=False)
+        for name in (None, "float32")
+    )
+    assert_near(lossy, exact, 0.05)
+    assert abs(lossy - exact).max() > 1e-4
+    with pytest.raises(carjax.CarjaxError, match="frozen=all"):
+        carjax.train(small(changes=changes | {"model.frozen": "block_0"}), tmp_path / "tuned")
+
+
+def test_batches_run_side_by_side_and_come_back_in_order(monkeypatch):
+    monkeypatch.setattr(devices, "batches_at_once", lambda: 2)
+    monkeypatch.setattr("carjax.threads.core_count", lambda: 2)
+    both_running = threading.Barrier(2, timeout=30)
+
+    def step(n):
+        both_running.wait()
+        return n
+
+    assert list(devices.run_batches(step, range(6))) == list(range(6))
