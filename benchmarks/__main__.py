@@ -4,23 +4,28 @@ import argparse
 import os
 import platform
 import tempfile
+from functools import partial
 from pathlib import Path
 
+from carjax.huge_pages import restart_with_huge_pages
+
+restart_with_huge_pages()  # As the launcher does. The peers share the process, and gain too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
 
 import jax
 import torch
 from PIL import Image
 
-from benchmarks import networks, photos, verifier
+from benchmarks import networks, photos, twins, verifier
 from carjax.data.photos import find_photos
 from carjax.data.sources import sample_folder
 from carjax.threads import core_count
 
 BENCHMARKS = {
     "features": photos.features,
-    "vit": networks.vit,
-    "convolutional": networks.convolutional,
+    "vit": partial(networks.races, twins.VIT),
+    **{name: partial(networks.races, name) for name in networks.CONVOLUTIONAL},
+    "epoch": photos.epoch,
     "decoding": photos.decoding,
     "verifier": verifier.verifier,
     "detector": photos.detector,

@@ -1,7 +1,7 @@
-"""Work that starts from JPEG files: decoding, features, and detection."""
+"""Work that starts from JPEG files: decoding, features, an epoch, and detection."""
 
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ from PIL import Image
 from timm.data import create_loader
 
 from benchmarks.race import Race
-from benchmarks.twins import DEVICE, VIT, inference, twins
+from benchmarks.trainers import CLASSES, OurTrainer, TheirTrainer
+from benchmarks.twins import BATCH_SIZE, DEVICE, VIT, inference, twins
 from carjax.config.defaults import DEFAULT_DETECTOR
 from carjax.data.batches import Photos, prefetched
 from carjax.data.photos import find_photos
@@ -23,7 +24,6 @@ from carjax.inference.embedder import Embedder, embed_largest
 from carjax.models.detector import Detector, _detect
 from carjax.threads import core_count
 
-BATCH_SIZE = 16
 BOX, CROPPER = (90, 110, 810, 560), Cropper(224, 0.1, "bilinear")
 
 
@@ -38,7 +38,7 @@ class TimmPhotos(torch.utils.data.Dataset):
 
     def __getitem__(self, n: int) -> tuple[Any, int]:
         photo = Image.open(self.files[n]).convert("RGB")
-        return self.transform(photo.crop(CROPPER.region(self.box, *photo.size))), 0
+        return self.transform(photo.crop(CROPPER.region(self.box, *photo.size))), n % CLASSES
 
 
 def _timm_loader(files: list[str], box: tuple[int, ...] | None, mean: float, std: float) -> Any:
@@ -60,13 +60,17 @@ def _files(folder: Path, count: int) -> list[str]:
     return np.resize(list(find_photos(folder)), count).tolist()
 
 
-def decoding(options: Namespace) -> Iterator[Race]:
-    files = _files(options.large_photos, 40 * BATCH_SIZE)
+def _our_loader(files: list[str]) -> Callable[[], Iterator[np.ndarray]]:
     edges = dict(zip(("x1", "y1", "x2", "y2"), BOX, strict=True))
     photos = Photos(examples(pl.DataFrame({"image": files}).with_columns(**edges)), CROPPER)
     batches = np.arange(len(files)).reshape(-1, BATCH_SIZE)
+    return partial(prefetched, lambda n: photos[batches[n]], range(len(batches)), core_count())
+
+
+def decoding(options: Namespace) -> Iterator[Race]:
+    files = _files(options.large_photos, 40 * BATCH_SIZE)
+    ours = _our_loader(files)
     loader = _timm_loader(files, BOX, 0, 1 / 255).loader  # Without its normalization, as ours is.
-    ours = partial(prefetched, lambda n: photos[batches[n]], range(len(batches)), core_count())
     contenders = {  # Each reads every batch, and the last ones are compared.
         "carjax": lambda: list(ours())[-1],
         "timm": lambda: list(loader)[-1][0].permute(0, 2, 3, 1),
@@ -76,10 +80,10 @@ def decoding(options: Namespace) -> Iterator[Race]:
 
 def features(options: Namespace) -> Iterator[Race]:
     files, pair = (
-        _files(options.crops, (4 if DEVICE == "cpu" else 400) * BATCH_SIZE),
+        _files(options.crops, (8 if DEVICE == "cpu" else 40) * BATCH_SIZE),
         twins(VIT, options.scratch),
     )
-    embedder = Embedder(pair.backbone.configured("auto"), pair.weights, 0)
+    embedder = Embedder(pair.backbone.configured("auto", as_published=True), pair.weights, 0)
     peer, loader = (
         inference(pair.peer.eval().bfloat16(), "bfloat16"),
         _timm_loader(files, None, 0.5, 0.5),
@@ -91,6 +95,21 @@ def features(options: Namespace) -> Iterator[Race]:
         "timm bfloat16": lambda: np.concatenate([peer(pixels) for pixels, _ in loader]),
     }
     yield Race(f"{VIT}, features from JPEG files", len(files), contenders, 0.05)
+
+
+def epoch(options: Namespace) -> Iterator[Race]:
+    files = _files(options.large_photos, (2 if DEVICE == "cpu" else 40) * BATCH_SIZE)
+    pair, labels = (
+        twins(VIT, options.scratch),
+        np.arange(len(files)).reshape(-1, BATCH_SIZE) % CLASSES,
+    )
+    ours, theirs = OurTrainer(pair, "bfloat16"), TheirTrainer(pair, "bfloat16")
+    our_loader, their_loader = _our_loader(files), _timm_loader(files, BOX, 0.5, 0.5)
+    contenders = {
+        "carjax bfloat16": lambda: ours.train(zip(our_loader(), labels, strict=True)),
+        "timm bfloat16": lambda: theirs.train(their_loader),
+    }
+    yield Race(f"{VIT}, an epoch from JPEG files", len(files), contenders, 0.05)
 
 
 def detector(options: Namespace) -> Iterator[Race]:

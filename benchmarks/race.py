@@ -18,16 +18,22 @@ class Race:
     title: str
     items: int
     contenders: dict[str, Callable[[], Any]]
-    tolerance: float  # On the relative distance between carjax's result and each peer's.
+    # On the relative distance between carjax's result and a peer's: one for all, or by peer.
+    tolerance: float | dict[str, float]
+    # Times each call straight after an untimed one, as the steps of a long training run follow.
+    back_to_back: bool = False
 
     def run(self, rounds: int) -> list[str]:
         """A row of a Markdown table for each peer."""
         ours, *peers = self.contenders
         results = {name: np.asarray(work(), float) for name, work in self.contenders.items()}
         gaps = {peer: _distance(results[ours], results[peer]) for peer in peers}
-        if not all(gap <= self.tolerance for gap in gaps.values()):
+        most = self.tolerance
+        most = most if isinstance(most, dict) else dict.fromkeys(peers, most)
+        if not all(gaps[peer] <= most[peer] for peer in peers):
             raise AssertionError(f"{self.title}: the results disagree, by {gaps}.")
-        turns = [[_seconds(work) for work in self.contenders.values()] for _ in range(rounds)]
+        works = self.contenders.values()
+        turns = [[_seconds(work, self.back_to_back) for work in works] for _ in range(rounds)]
         seconds = dict(zip(self.contenders, np.transpose(turns), strict=True))
         rates = {name: self.items / np.median(times) for name, times in seconds.items()}
         rows = []
@@ -39,8 +45,10 @@ class Race:
         return rows
 
 
-def _seconds(work: Callable[[], Any]) -> float:
+def _seconds(work: Callable[[], Any], back_to_back: bool) -> float:
     time.sleep(SETTLING_SECONDS)
+    if back_to_back:
+        work()
     start = time.perf_counter()
     work()
     return time.perf_counter() - start

@@ -16,6 +16,7 @@ from carjax.models.backbone import Backbone, Weights
 from carjax.models.pretrained import load_backbone
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+BATCH_SIZE = 16 if DEVICE == "cpu" else 256
 VIT = "siglip2_base_224"
 TIMM_NAMES = {VIT: "vit_base_patch16_siglip_224"}
 
