@@ -35,7 +35,7 @@ def assert_near(actual, expected, share):
 def with_gradients(function, *inputs):
     def both(*inputs):
         result, pull_back = jax.vjp(function, *inputs)
-        return result, pull_back(*normal(result.shape))
+        return result, pull_back(np.cos(*normal(result.shape)))
 
     return jax.jit(both)(*inputs)
 
