@@ -136,4 +136,4 @@ def detector(options: Namespace) -> Iterator[Race]:
         return np.asarray(_detect(ours.network, ours.weights, pixels)[0])
 
     contenders = {f"carjax {ours.network.precision}": probabilities, "transformers float32": theirs}
-    yield Race("detector, a photo", 1, contenders, 0.1)
+    yield Race("detector, a photo", 1, contenders, 0.1, back_to_back=True)

@@ -20,7 +20,7 @@ class Race:
     contenders: dict[str, Callable[[], Any]]
     # On the relative distance between carjax's result and a peer's: one for all, or by peer.
     tolerance: float | dict[str, float]
-    # Times each call straight after an untimed one, as the steps of a long training run follow.
+    # Times each call straight after an untimed one, as in a long run of steps or photos.
     back_to_back: bool = False
 
     def run(self, rounds: int) -> list[str]:

@@ -10,9 +10,12 @@ import jax.numpy as jnp
 
 from carjax.models.precision import HIGHEST, floating, product
 
+Pair = tuple[int, int]
+MOST_FUSED_TAPS = 9  # For a larger window, XLA writes out each shifted copy.
+
 
 def convolve(
-    x: jax.Array, kernel: jax.Array, stride: int, padding: tuple[int, int], precision: str
+    x: jax.Array, kernel: jax.Array, stride: int, padding: Pair, precision: str
 ) -> jax.Array:
     """Channels last. A kernel with one input channel, on an input with more, is depthwise."""
     height, width, inputs, _ = kernel.shape
@@ -22,7 +25,7 @@ def convolve(
     if height == width == stride and groups == 1 and not any(padding):
         return _tile_by_tile(x, kernel, precision)
     if groups > 1 and jax.default_backend() == "cpu":
-        return _depthwise(x, kernel, stride, pads)
+        return _depthwise(x, kernel, stride, padding)
     dtype = floating(precision)
     return jax.lax.conv_general_dilated(
         x.astype(dtype),
@@ -45,17 +48,58 @@ def _tile_by_tile(x: jax.Array, kernel: jax.Array, precision: str) -> jax.Array:
     return rows.reshape(len(x), down, across, -1)
 
 
-def _depthwise(x: jax.Array, kernel: jax.Array, stride: int, pads: list[Any]) -> jax.Array:
-    """XLA's grouped convolution is many times slower on a CPU than this sum of shifted photos."""
-    height, width = kernel.shape[:2]
+def _depthwise(x: jax.Array, kernel: jax.Array, stride: int, padding: Pair) -> jax.Array:
+    """XLA's grouped convolution is many times slower on a CPU than a sum of shifted photos."""
+    if kernel[..., 0, 0].size <= MOST_FUSED_TAPS:
+        return _small_depthwise(x, kernel, stride, padding)
 
     @jax.checkpoint
     def one_photo(photo: jax.Array) -> jax.Array:
-        taps = _taps(jnp.pad(photo[None], [(0, 0), *pads, (0, 0)]), height, width, stride)
-        products = map(jnp.multiply, taps, kernel.reshape(-1, kernel.shape[-1]))
-        return functools.reduce(jnp.add, products)[0]
+        return _shifted_sum(_padded(photo[None], padding), kernel, stride)[0]
 
-    return jax.lax.map(one_photo, x)  # One at a time, they stay in the processor's cache.
+    return jax.lax.map(one_photo, x)  # The copies of one photo stay in the processor's cache.
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _small_depthwise(x: jax.Array, kernel: jax.Array, stride: int, padding: Pair) -> jax.Array:
+    return _shifted_sum(_padded(x, padding), kernel, stride)
+
+
+def _depthwise_gradients(
+    stride: int, padding: Pair, inputs: Any, gradient: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """As JAX would derive them, but with no shifted copy of the whole batch."""
+    x, kernel = inputs
+    height, width = kernel.shape[:2]
+    spreading = [
+        (size - 1 - pad, side + pad - (outputs - 1) * stride - 1, stride - 1)
+        for size, pad, side, outputs in zip(
+            (height, width), padding, x.shape[1:3], gradient.shape[1:3], strict=True
+        )
+    ]
+    spread = jax.lax.pad(gradient, 0.0, [(0, 0, 0), *spreading, (0, 0, 0)])
+
+    def add_photo(sums: list[jax.Array], photo: Any) -> tuple[list[jax.Array], None]:
+        taps = _taps(_padded(photo[0][None], padding), height, width, stride)
+        return [total + tap[0] * photo[1] for total, tap in zip(sums, taps, strict=True)], None
+
+    zeros = [jnp.zeros(gradient.shape[1:])] * (height * width)
+    sums, _ = jax.lax.scan(add_photo, zeros, (x, gradient))
+    of_kernel = jnp.stack([total.sum((0, 1)) for total in sums]).reshape(kernel.shape)
+    return _shifted_sum(spread, kernel[::-1, ::-1], 1), of_kernel
+
+
+_small_depthwise.defvjp(lambda *given: (_small_depthwise(*given), given[:2]), _depthwise_gradients)
+
+
+def _shifted_sum(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    height, width = kernel.shape[:2]
+    weights = kernel.reshape(height * width, -1)
+    return functools.reduce(jnp.add, map(jnp.multiply, _taps(x, height, width, stride), weights))
+
+
+def _padded(x: jax.Array, padding: Pair) -> jax.Array:
+    return jnp.pad(x, [(0, 0), *((pad, pad) for pad in padding), (0, 0)])
 
 
 def max_pool(

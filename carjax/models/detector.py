@@ -12,6 +12,7 @@ from PIL import Image
 
 from carjax.errors import CarjaxError
 from carjax.models import detr
+from carjax.models.backbone import COMPILER_OPTIONS
 from carjax.models.catalog import IMAGENET
 from carjax.models.hub import WEIGHTS_FILE, fetch
 from carjax.models.precision import resolve_precision
@@ -65,7 +66,7 @@ class Detector:
         return boxes[chosen] * (photo.size * 2), scores[chosen]
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, compiler_options=COMPILER_OPTIONS)
 def _detect(network: detr.Detr, weights: Any, pixels: jax.Array) -> tuple[jax.Array, jax.Array]:
     mean, deviation = map(jnp.array, IMAGENET)
     outputs: Any = network.apply(weights, (pixels[None] / 255 - mean) / deviation)

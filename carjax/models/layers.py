@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from carjax.models.convolution import convolve
+from carjax.models.convolution import Pair, convolve
 from carjax.models.precision import dense
 
-Pair = tuple[int, int]
 BATCH_SHARE = 0.1  # In the running statistics.
 
 

@@ -7,7 +7,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from carjax.models.layers import Conv, Pair, batch_norm
+from carjax.models.convolution import Pair
+from carjax.models.layers import Conv, batch_norm
 
 ACROSS_3, DOWN_3, ACROSS_7, DOWN_7 = (1, 3), (3, 1), (1, 7), (7, 1)
 
