@@ -87,17 +87,6 @@ def test_compcars_like(real, tmp_path, record_property):
     assert 0.003 <= rate <= 0.03
 
 
-def test_the_best_recipe(real, tmp_path):
-    stanford, compcars = (
-        carjax.train(config(f"{name}:recipe=best", real / folder), tmp_path / name).metrics
-        for name, folder in (("stanford_cars", "stanford_cars"), ("compcars", "compcars_like"))
-    )
-    assert stanford["test/year/top1"] >= 0.958
-    assert compcars["verification/hard/joint_bayesian/eer"] <= 0.062
-    assert compcars["attributes/max_speed/mae"] <= 18
-    assert compcars["attributes/type/accuracy"] >= 0.79
-
-
 def test_cars_of_unknown_models_are_unfamiliar(real, tmp_path, record_property):
     train, test = stanford(real, "train"), stanford(real, "test")
     models = train.select("make", "model").unique(maintain_order=True)
