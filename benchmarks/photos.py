@@ -109,7 +109,7 @@ def epoch(options: Namespace) -> Iterator[Race]:
         "carjax bfloat16": lambda: ours.train(zip(our_loader(), labels, strict=True)),
         "timm bfloat16": lambda: theirs.train(their_loader),
     }
-    yield Race(f"{VIT}, an epoch from JPEG files", len(files), contenders, 0.05)
+    yield Race(f"{VIT}, an epoch from JPEG files", len(files), contenders, 0.05, back_to_back=True)
 
 
 def detector(options: Namespace) -> Iterator[Race]:
