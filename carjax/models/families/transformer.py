@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from carjax.models.convolution import convolve
 from carjax.models.layers import Linear, exact_gelu, layer_norm
 from carjax.models.precision import has_fused_attention, product
 
 
 class Patches(nn.Module):
-    """A convolution whose stride is its size, computed as the faster matrix product."""
+    """A token for each square of the photo."""
 
     width: int
     size: int
@@ -22,12 +23,8 @@ class Patches(nn.Module):
         shape = (self.size, self.size, 3, self.width)
         kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
         bias = self.param("bias", nn.initializers.zeros, (self.width,))
-        side = images.shape[1] // self.size * self.size
-        patches = einops.rearrange(
-            images[:, :side, :side], "n (h y) (w x) c -> n (h w) (y x c)", y=self.size, x=self.size
-        )
-        kernel = kernel.reshape(-1, self.width)
-        return product("npi,io->npo", patches, kernel, self.precision) + bias
+        patches = convolve(images, kernel, self.size, (0, 0), self.precision)
+        return patches.reshape(len(images), -1, self.width) + bias
 
 
 def resize_positions(positions: jax.Array, count: int) -> jax.Array:
