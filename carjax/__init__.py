@@ -11,7 +11,7 @@ _MODULES = {
     "draw": "inference.drawing",
     "evaluate": "experiment.evaluate",
     "grid": "experiment.sweep",
-    "load": "inference.recognizer",
+    "load": "inference.loading",
     "load_config": "config",
     "register_backbone": "models.catalog",
     "register_head": "models.heads",

@@ -15,7 +15,8 @@ from carjax.data.taxonomy import Taxonomy, class_name
 from carjax.devices import Devices
 from carjax.evaluation.loop import Passes
 from carjax.inference.answers import Answerer
-from carjax.models.detector import Detector, overlap
+from carjax.models.boxes import overlap
+from carjax.models.detector import Detector
 from carjax.training.feature_cache import cached_features
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("lasting_cache")]

@@ -13,10 +13,11 @@ from carjax.cli.records import Record, print_csv, print_json, print_tables
 from carjax.config.defaults import DEFAULT_DETECTOR, DEFAULT_MARGIN
 from carjax.errors import CarjaxError
 from carjax.inference.drawing import draw
-from carjax.inference.embedder import Embedder, embed_largest
+from carjax.inference.loading import load
 from carjax.inference.photos import each_photo
-from carjax.inference.recognizer import Recognizer, load
-from carjax.models.detector import Detector
+from carjax.inference.recognizer import Recognizer
+from carjax.inference.saved import SavedModel
+from carjax.models.network import Network, Variables
 from carjax.models.pretrained import load_backbone
 from carjax.progress import progress_bar
 from carjax.report.tables import Table
@@ -39,7 +40,7 @@ def predict(arguments: Namespace) -> int:
     if arguments.json:
         print_json(records())
     elif arguments.csv:
-        print_csv(records(), recognizer.answer_names())
+        print_csv(records(), recognizer.answer_names(), recognizer.part_names())
     else:
         print_tables(records())
     return _exit_status(failures)
@@ -82,19 +83,19 @@ def embed(arguments: Namespace) -> int:
         raise CarjaxError(f"--output should end in .npy, unlike {arguments.output}.")
     photos = list(each_photo(arguments.photos))
     if arguments.run:
-        embedder = _load(arguments).embedders[0]
+        recognizer = _load(arguments)
     else:
         backbone, weights = load_backbone(arguments.backbone)
         backbone = backbone.configured(arguments.precision or "auto", as_published=True)
-        embedder = Embedder(backbone, weights, DEFAULT_MARGIN)
-    detector = Detector(arguments.detector or DEFAULT_DETECTOR) if arguments.detect else None
-    shape, failures = (len(photos), embedder.backbone.feature_count(embedder.weights)), 0
+        headless = SavedModel(Network(backbone, {}), Variables(weights, {}, {}), DEFAULT_MARGIN)
+        recognizer = Recognizer([headless], arguments.detector or DEFAULT_DETECTOR)
+    shape, failures = (len(photos), recognizer.feature_count()), 0
     with (
         written_whole(arguments.output) as draft,
         progress_bar("Embedding", len(photos), "photo") as bar,
     ):
         rows = np.lib.format.open_memmap(draft, "w+", np.float32, shape)
-        for n, (image, found) in enumerate(embed_largest(photos, embedder, detector)):
+        for n, (image, found) in enumerate(recognizer.stream_features(photos, arguments.detect)):
             if isinstance(found, str):
                 bar.write(f"{image}: {found}. Its row, {n}, is NaN.", sys.stderr)
                 failures += 1

@@ -23,10 +23,10 @@ def _answers(car: Record) -> dict[str, Record]:
     return named.pop("attributes", {}) | named
 
 
-def print_csv(records: Iterable[Record], names: list[str]) -> None:
+def print_csv(records: Iterable[Record], names: list[str], parts: list[str]) -> None:
     """A row a car, and a row for a photo that has none."""
     pairs = [column for name in names for column in (name, f"{name}_probability")]
-    columns = ["image", *BOX, *pairs, "level", "unfamiliar", "error"]
+    columns = ["image", *BOX, *pairs, *parts, "level", "unfamiliar", "error"]
     writer = csv.DictWriter(sys.stdout, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     for record in records:
@@ -35,6 +35,7 @@ def print_csv(records: Iterable[Record], names: list[str]) -> None:
             for name, answer in _answers(car).items():
                 row[name] = answer.get("label", answer.get("value"))
                 row[f"{name}_probability"] = answer.get("probability")
+            row |= {part["name"]: _rounded(part["box"]) for part in car.get("parts", ())}
             writer.writerow({k: as_text(v) if isinstance(v, str) else v for k, v in row.items()})
 
 
@@ -46,6 +47,11 @@ def print_tables(records: Iterable[Record]) -> None:
             headings = list(dict.fromkeys(heading for row in rows for heading in row))
             cells = [[printable(row.get(heading, "")) for heading in headings] for row in rows]
             print_table(Table(image, headings, cells))
+            if parts := record["cars"][0].get("parts"):
+                cells = [
+                    [part["name"], f"{part['score']:.0%}", _rounded(part["box"])] for part in parts
+                ]
+                print_table(Table("Its parts", ["part", "score", "box"], cells))
         else:
             print(f"{image}: {'error: ' + record['error'] if 'error' in record else 'no car'}")
 
@@ -64,4 +70,8 @@ def _cells(car: Record) -> dict[str, str]:
         cells["runner-up"] = "".join(map(shown, car[levels[-1]]["runners_up"][:1]))
     if attributes := car.get("attributes"):
         cells["attributes"] = ", ".join(f"{name} {shown(a)}" for name, a in attributes.items())
-    return cells | {"box": " ".join(str(round(edge)) for edge in car["box"])}
+    return cells | {"box": _rounded(car["box"])}
+
+
+def _rounded(box: list[float]) -> str:
+    return " ".join(str(round(edge)) for edge in box)

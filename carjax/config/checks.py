@@ -8,7 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from carjax.config.defaults import PRECISIONS, default_config
+from carjax.config.defaults import CONSTRAINTS, PRECISIONS, default_config
 from carjax.config.loading import load_config
 from carjax.config.overrides import flattened, override, require_known
 from carjax.errors import CarjaxError
@@ -16,6 +16,8 @@ from carjax.errors import CarjaxError
 CHOICES = {
     "data.crop": ("box", "detector", "none"),
     "model.precision": PRECISIONS,
+    "parts.proposals": ("learned", "selective_search"),
+    "parts.constraint": CONSTRAINTS,
     "train.optimizer": ("adamw", "sgd"),
     "train.schedule": ("cosine", "linear", "constant", "step"),
 }
@@ -24,13 +26,13 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "above 0",
         lambda value: value > 0,
         "train.epochs train.batch_size train.accumulate train.learning_rate train.layer_decay"
-        " eval.every eval.batch_size data.workers data.photos_per_class",
+        " eval.every eval.batch_size data.workers data.photos_per_class parts.batch_size",
     ),
     (
         "below 1",
         lambda value: value < 1,
         "data.val_fraction data.test_fraction data.set_aside train.warmup augment.crop"
-        " data.tune_on_verification",
+        " data.tune_on_verification parts.jitter",
     ),
     (
         "at most 1",
@@ -70,5 +72,8 @@ def _check(config: ConfigDict) -> None:
         raise CarjaxError("int8 has no gradient, so model.precision=int8 needs model.frozen=all.")
     if config.eval.only and not config.init_from:
         raise CarjaxError("eval.only tests the run that init_from names, and that is unset.")
-    if config.train.batch_size % config.train.accumulate:
-        raise CarjaxError("train.batch_size should be a multiple of train.accumulate.")
+    for section in ("train", "parts")[: 1 + config.parts.enabled]:
+        if config[section].batch_size % config.train.accumulate:
+            raise CarjaxError(f"{section}.batch_size should be a multiple of train.accumulate.")
+    if config.parts.enabled and (config.verifier.enabled or config.augment.mixup):
+        raise CarjaxError("A part-based run takes neither verifier.enabled nor augment.mixup.")

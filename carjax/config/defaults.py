@@ -8,6 +8,7 @@ from ml_collections.config_dict import placeholder
 DEFAULT_BACKBONE = "google/siglip2-base-patch16-224"
 DEFAULT_MARGIN = 0.1
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
+CONSTRAINTS = ("null", "box", "mixture", "neighbors")
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 
 
@@ -71,7 +72,9 @@ def default_config() -> ConfigDict:
                 "batch_size": placeholder(int),  # Of any pass that learns nothing.
                 "only": False,  # Train nothing, and test the run that `init_from` names.
                 "known_models_only": False,  # Leave out test photos of models never trained on.
+                "report": True,  # False leaves report.html to `carjax report`.
             },
+            "parts": _parts(),
             "verifier": {
                 "enabled": True,
                 "pca_sizes": (20, 50, 75, 100, 200),  # Held-out models choose among them.
@@ -126,6 +129,21 @@ def _train() -> dict[str, Any]:
         "probe_epochs": 0,  # Train the heads alone first.
         "refit": True,  # After validation, train again with the validation photos.
         "checkpoint_minutes": 5.0,  # The longest wait. Every validation saves one too.
+    }
+
+
+def _parts() -> dict[str, Any]:
+    return {
+        "enabled": False,  # Part-based R-CNN: detect the object and its parts, then classify.
+        "proposals": "learned",  # Or selective_search.
+        "constraint": "neighbors",  # Or null, box or mixture. The detectors are scored under all.
+        "given_box": False,  # Classify from the data's own object boxes, not the detected ones.
+        "stage": placeholder(str),  # Whose map the detectors read. By default, the last fine one.
+        "batch_size": 8,  # Of the detectors. train.batch_size is the classifier's.
+        "jitter": 0.3,  # In training, each edge of a map moves by at most half this share.
+        # Parts with one of these words in their names, or else all, are averaged and classified.
+        "main": "bumper,hood,glass,light",
+        "weight": 0.5,  # Of a part's features in the classifier, against the object's.
     }
 
 

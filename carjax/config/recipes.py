@@ -44,6 +44,7 @@ COMPCARS_PAPER: Changes = {
 }
 RECIPES: dict[str, Changes] = {
     "fast": {},
+    "best": {"model.backbone": "google/siglip2-large-patch16-256"},
     "finetune": {
         **TUNED,
         "heads.tree.label_smoothing": 0.1,

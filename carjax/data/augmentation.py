@@ -81,7 +81,7 @@ def flip_boxes(boxes: jax.Array, parts: Sequence[str], flipped: jax.Array) -> ja
         for part in parts
     ]
     order = [parts.index(twin) if twin in parts else n for n, twin in enumerate(twins)]
-    x1, y1, x2, y2 = jnp.unstack(boxes[:, jnp.array(order)], axis=-1)
+    x1, y1, x2, y2 = jnp.unstack(boxes[:, jnp.array(order)] if parts else boxes, axis=-1)
     return jnp.where(flipped[:, None, None], jnp.stack([1 - x2, y1, 1 - x1, y2], -1), boxes)
 
 

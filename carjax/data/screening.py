@@ -47,6 +47,7 @@ def screen(dataset: Dataset, workers: int) -> Dataset:
         dataset.with_table(usable.select(dataset.table.columns)),
         unreadable={**dataset.unreadable, **dict(faulty.select("image", "fault").iter_rows())},
         empty_boxes=tuple(table.filter(EMPTY_BOX)["image"]),
+        sizes=facts.select("image", "width", "height"),
     )
 
 

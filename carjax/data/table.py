@@ -45,6 +45,12 @@ PAIR_COLUMNS: dict[str, Any] = {
     "second": pl.Int64,
     "same": pl.Boolean,
 }
+# A row for each part that shows in a photo, with the photo's size if the source states it.
+PART_COLUMNS: dict[str, Any] = {
+    "id": pl.Int64,
+    "name": pl.String,
+    **dict.fromkeys((*BOX, "width", "height"), pl.Float64),
+}
 
 
 def examples(frame: pl.DataFrame) -> pl.DataFrame:
@@ -81,23 +87,28 @@ class Dataset:
     empty_boxes: tuple[str, ...] = ()
     # The ids of the test photos as the source lists them, before any was left out.
     listed_test_ids: tuple[int, ...] = ()
+    parts: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=PART_COLUMNS))
+    # Each image's upright width and height, once the photos have been read.
+    sizes: pl.DataFrame = field(default_factory=pl.DataFrame)
 
     def rows(self, *splits: str) -> pl.DataFrame:
         return self.table.filter(in_split(*splits))
 
     def with_table(self, table: pl.DataFrame) -> Self:
-        """Keeps only the pairs whose photos are both still there."""
+        """Keeps only the pairs and parts whose photos are still there."""
         ids = table["id"].implode()
         pairs = self.pairs.filter(pl.col("first").is_in(ids) & pl.col("second").is_in(ids))
-        return replace(self, table=table, pairs=pairs)
+        parts = self.parts.filter(pl.col("id").is_in(ids))
+        return replace(self, table=table, pairs=pairs, parts=parts)
 
     def split_sizes(self) -> dict[str, int]:
         counts = dict(self.table["split"].value_counts().iter_rows())
         return {split: counts[split] for split in SPLITS if split in counts}
 
     def content_hash(self) -> str:
-        """Covers photos, labels, splits and pairs, but not where they are kept."""
-        return fingerprint(self.table.drop("image").write_csv(), self.pairs.write_csv())
+        """Covers photos, labels, splits, pairs and parts, but not where they are kept."""
+        tables = self.table.drop("image"), self.pairs, self.parts
+        return fingerprint(*(table.write_csv() for table in tables))
 
     def summary(self) -> dict[str, Any]:
         return {

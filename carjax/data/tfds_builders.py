@@ -73,6 +73,8 @@ class StanfordCars(Cars):
 def prepare(settings: ConfigDict, folder: Path) -> Path:
     """Writes the shards under `folder`, and returns the folder to give as `data.root`."""
     listed = listed_dataset(settings)
+    if len(listed.parts):
+        raise CarjaxError("Shards do not hold part boxes. Train on the folder as it is.")
     screened = screen(listed, worker_count(settings))
     tolerate_a_few(screened)
     readable = listed.table.filter(pl.col("id").is_in(screened.table["id"].implode()))

@@ -53,7 +53,7 @@ def _write_suspects(
     from carjax.evaluation.loop import Passes
     from carjax.experiment.label_errors import rank_suspects
     from carjax.experiment.run_folder import default_workdir
-    from carjax.experiment.train import starting_backbone
+    from carjax.experiment.train import earlier_model, starting_backbone
     from carjax.training.feature_cache import cached_features
 
     folder = Path(workdir or default_workdir(config, "audit")).expanduser().absolute()
@@ -64,7 +64,7 @@ def _write_suspects(
     table = table.filter(pl.any_horizontal(pl.col(class_columns(table)).is_not_null()))
     if table.is_empty():
         raise CarjaxError("There are no labelled training photos whose labels could be checked.")
-    backbone, weights = starting_backbone(config)
+    backbone, weights = starting_backbone(config, earlier_model(config))
     passes = Passes.for_config(config, Devices.dividing())
     features = cached_features(backbone, weights, config.data.margin, table, passes)
     ranked = rank_suspects(table, features[np.arange(len(table))], config.seed)

@@ -21,9 +21,15 @@ log = logging.getLogger(__name__)
 def load_photos(settings: ConfigDict) -> Dataset:
     """The data set, with the boxes that `data.crop` asks for."""
     dataset = load_dataset(settings)
-    if settings.crop != "detector":
-        return dataset
-    return dataset.with_table(_with_detected_boxes(dataset.table, Detector(settings.detector)))
+    table = dataset.table
+    if settings.crop == "detector":
+        return dataset.with_table(_with_detected_boxes(table, Detector(settings.detector)))
+    boxless = table.filter(pl.col("x1").is_null())
+    if settings.crop == "box" and len(dataset.parts) and len(boxless):
+        log.info("Photos with parts but no box for the car, which is detected: %d.", len(boxless))
+        found = _with_detected_boxes(boxless, Detector(settings.detector))
+        return dataset.with_table(table.update(found.select("id", *BOX), "id"))
+    return dataset
 
 
 def _with_detected_boxes(table: pl.DataFrame, detector: Detector) -> pl.DataFrame:

@@ -17,8 +17,10 @@ from carjax.errors import CarjaxError
 from carjax.evaluation.examiner import Examiner
 from carjax.evaluation.loop import Passes
 from carjax.evaluation.roles import Roles
+from carjax.evaluation.verification import Verification
 from carjax.experiment.boxes import load_photos
-from carjax.experiment.results import describe_data, plan_verification, write_results
+from carjax.experiment.part_examiner import PartExaminer
+from carjax.experiment.results import Outcome, describe_data, plan_verification, write_results
 from carjax.experiment.run_folder import (
     METRICS,
     TRAINED_PHOTOS,
@@ -32,7 +34,7 @@ from carjax.models.backbone import weights_digest
 from carjax.models.heads.tree import Tree
 from carjax.models.network import Network
 from carjax.progress import show_progress
-from carjax.training.feature_cache import cached_features
+from carjax.training.feature_cache import Features, cached_features
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +51,7 @@ def evaluate(
     model = SavedModel.load(run)
     if config.data.crop == "box":  # The default gives way to how the run itself was cropped.
         config.data.crop = model.trained_on["crop"]
-    digest = weights_digest(model.variables._asdict())
+    digest = weights_digest(model.variables._asdict() | {"parts": model.parts})
     workdir = Path(workdir or default_workdir(config, "eval", digest[:8])).expanduser().absolute()
     dataset = _test_data(config, model.network, _trained_digests(run))
     describe_data(dataset)
@@ -59,7 +61,8 @@ def evaluate(
         identity = {"data": dataset.content_hash(), "model weights": digest}
         claim(workdir, config, identity, model.network.backbone.precision)
         if not (workdir / METRICS).exists():
-            _test(model, dataset, config, workdir)
+            outcome = (_test_parts if model.finder else _test)(model, dataset, config)
+            on_lead(lambda: write_results(workdir, dataset, outcome, config, lean=False))
     return Run.read(workdir)
 
 
@@ -107,14 +110,39 @@ def _of_unknown_models(table: pl.DataFrame, network: Network) -> np.ndarray:
     return np.zeros(len(table), bool)
 
 
-def _test(model: SavedModel, dataset: Dataset, config: ConfigDict, workdir: Path) -> None:
+def _test(model: SavedModel, dataset: Dataset, config: ConfigDict) -> Outcome:
     backbone, weights = model.network.backbone, model.variables.backbone
     passes = Passes.for_config(config, Devices.dividing())
     verification = None
     if VERIFICATION_TRAIN in dataset.table["split"]:
         verification, _ = plan_verification(dataset, config, False, backbone.feature_count(weights))
     features = cached_features(backbone, weights, model.margin, dataset.table, passes)
+    return _test_heads(model, dataset, config, features, verification)
+
+
+def _test_parts(model: SavedModel, dataset: Dataset, config: ConfigDict) -> Outcome:
+    assert model.finder is not None
+    if not model.network.heads and dataset.parts.is_empty():
+        log.warning("The run knows only parts, and this data has none to score them against.")
+    examiner = PartExaminer(model.finder, dataset, Passes.for_config(config, Devices.dividing()))
+    rows = np.arange(len(dataset.table))
+    outcome, features = examiner.examine(model, examiner.pixels(), rows, config.parts.given_box)
+    if not model.network.heads:
+        return outcome
+    features = replace(features, distinct=model.finder.weighted(features.distinct))
+    tested = _test_heads(model, dataset, config, features, None)
+    return replace(outcome, scores=outcome.scores | tested.scores, results=tested.results)
+
+
+def _test_heads(
+    model: SavedModel,
+    dataset: Dataset,
+    config: ConfigDict,
+    features: Features,
+    verification: Verification | None,
+) -> Outcome:
+    passes = Passes.for_config(config, Devices.dividing())
     roles = Roles.of(dataset.table, config.data.split_seed)
     examiner = Examiner(model.network, dataset, roles, verification, features, passes)
     results = examiner.test(passes.devices.replicate(model.variables._replace(backbone={})))
-    on_lead(lambda: write_results(workdir, dataset, model, results, [], lean=False))
+    return Outcome(model, results.metrics, results)

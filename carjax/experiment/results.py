@@ -1,6 +1,7 @@
 """What a run says about its data, and the files of results that it leaves."""
 
 import logging
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,33 @@ from carjax.report.tables import write_csv
 from carjax.storage import write_json, written_whole
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Located:
+    """The object and parts of the table's `rows`: [row, kind, ...] in shares, NaN if absent."""
+
+    rows: np.ndarray
+    boxes: np.ndarray
+    scores: np.ndarray
+    truth: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """All that a job has found. `notes` has those of each of its training loops."""
+
+    model: SavedModel
+    scores: dict[str, float]
+    results: TestResults | None = None
+    notes: list[dict[str, Any]] = field(default_factory=list)
+    located: Located | None = None
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The test figures, and those of each loop's last validation."""
+        last = [notes["history"][-1] for notes in self.notes if notes["history"]]
+        return {k: v for entry in last for k, v in entry.items() if "/" in k} | self.scores
 
 
 def describe_data(dataset: Dataset) -> None:
@@ -53,35 +81,31 @@ def plan_verification(
 
 
 def write_results(
-    workdir: Path,
-    dataset: Dataset,
-    model: SavedModel,
-    results: TestResults,
-    history: list[dict[str, float]],
-    lean: bool,
+    workdir: Path, dataset: Dataset, outcome: Outcome, config: ConfigDict, lean: bool
 ) -> None:
     """metrics.json comes last, since it marks the run as finished."""
-    validated = {k: v for k, v in (history[-1] if history else {}).items() if k.startswith("val/")}
+    model, results = outcome.model, outcome.results
     network = model.network
     notice = {"notice": SYNTHETIC_NOTICE} if dataset.synthetic else {}
     summary: dict[str, Any] = {
         "dataset": dataset.summary() | notice,
-        "metrics": validated | results.metrics,
-        "history": history,
+        "metrics": outcome.metrics,
+        "history": [entry for notes in outcome.notes for entry in notes["history"]],
+        "losses": {k: v for notes in outcome.notes for k, v in notes["losses"].items()},
         "backbone": network.backbone.name,
         "parameters": parameter_count(model.variables.backbone),
         "precision": network.backbone.precision,
         "hardware": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
         "versions": {package: version(package) for package in ("jax", "flax")},
     }
-    if results.verification:
+    if results and results.verification:
         summary["verifier"] = {"pca_size": int(results.verification.pca_size)}
     test = dataset.rows(TEST)
-    if dataset.name == stanford.NAME and len(test) and not test["model"].count():
+    if results and dataset.name == stanford.NAME and len(test) and not test["model"].count():
         _write_submission(
             workdir / "submission.txt", dataset, _predictions(dataset, network, results)
         )
-    if not lean:
+    if not lean and results:
         write_csv(workdir / "predictions.csv", _predictions(dataset, network, results).drop("id"))
         write_report(workdir / "report.html", summary)
     write_json(workdir / METRICS, summary)

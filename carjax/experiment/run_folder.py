@@ -20,7 +20,7 @@ OUTPUTS = (CONFIG, METRICS, "model", "checkpoints", "predictions.csv", "report.h
 # What these name is compared by its content instead.
 PATH_FIELDS = ("data.root", "data.split_lists", "data.exclude", "model.backbone", "init_from")
 # These change how the work is done, and not its result.
-MACHINE_FIELDS = ("data.workers", "eval.batch_size", "train.checkpoint_minutes")
+MACHINE_FIELDS = ("data.workers", "eval.batch_size", "eval.report", "train.checkpoint_minutes")
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,11 @@
 
 import logging
 import os
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-import jax
 import numpy as np
 from ml_collections import ConfigDict
-from tensorboardX import SummaryWriter
 
 from carjax.config import override
 from carjax.config.checks import checked
@@ -18,13 +15,12 @@ from carjax.config.overrides import flattened
 from carjax.config.recipes import RECIPES
 from carjax.data.loading import with_splits
 from carjax.data.table import TRAIN, VAL, VERIFICATION_TEST, VERIFICATION_TRAIN, Dataset, in_split
-from carjax.devices import Devices, is_lead, on_lead
+from carjax.devices import on_lead
 from carjax.errors import CarjaxError
-from carjax.evaluation.loop import Passes
-from carjax.evaluation.roles import Roles
 from carjax.experiment.boxes import load_photos
 from carjax.experiment.evaluate import evaluate
-from carjax.experiment.results import describe_data, plan_verification, write_results
+from carjax.experiment.parts import PartJob, plan_parts
+from carjax.experiment.results import Outcome, describe_data, write_results
 from carjax.experiment.run_folder import (
     METRICS,
     TRAINED_PHOTOS,
@@ -33,7 +29,7 @@ from carjax.experiment.run_folder import (
     default_workdir,
     locked,
 )
-from carjax.experiment.trainer import Trainer, calibration_of
+from carjax.experiment.trainer import train_and_test
 from carjax.inference.saved import SavedModel
 from carjax.models.backbone import Backbone, Weights, weights_digest
 from carjax.models.catalog import TOYS
@@ -42,8 +38,6 @@ from carjax.models.network import Network
 from carjax.models.pretrained import has_weights, load_backbone
 from carjax.progress import show_progress
 from carjax.storage import remove
-from carjax.training.checkpoints import Checkpoints
-from carjax.training.loop import Loop
 
 log = logging.getLogger(__name__)
 
@@ -68,16 +62,21 @@ def train(
     if dataset.rows(TRAIN).is_empty():
         raise CarjaxError(f"There are no training photos in {dataset.root}.")
     describe_data(dataset)
-    heads = build_heads(config.heads, dataset.rows(TRAIN, VAL))
+    heads = build_heads(config.heads, dataset.rows(TRAIN, VAL), needed=not config.parts.enabled)
     if "color" in heads and (config.augment.grayscale or config.augment.mixup):
         raise CarjaxError("augment.grayscale and augment.mixup change color. Turn them off.")
     if not config.verifier.enabled:  # Photos that no task needs are not embedded.
         tests_attributes = any(head.attribute for head in heads.values())
         unneeded = [VERIFICATION_TEST] + [VERIFICATION_TRAIN] * (not tests_attributes)
         dataset = dataset.with_table(dataset.table.remove(in_split(*unneeded)))
-    backbone, weights = starting_backbone(config)
+    earlier = earlier_model(config)
+    backbone, weights = starting_backbone(config, earlier)
     backbone.split(weights, config.model.frozen)  # Refuses a wrong name before the folder is made.
     identity = {"data": dataset.content_hash(), "backbone weights": weights_digest(weights)}
+    if config.parts.enabled:
+        backbone.feature_count(weights)  # Likewise for too small a size.
+        finder, detectors = plan_parts(config, dataset, Network(backbone, heads), earlier)
+        identity["part detectors"] = weights_digest({"parts": detectors})
     with locked(workdir):
         precision = claim(workdir, config, identity, backbone.precision)
         if (workdir / METRICS).exists():
@@ -85,7 +84,13 @@ def train(
         else:
             log.info("Training in %s, on %s at %s.", workdir, backbone.name, precision)
             network = Network(replace(backbone, precision=precision), heads)
-            _train_and_test(config, workdir, dataset, network, weights, lean)
+            if config.parts.enabled:
+                finder = replace(finder, backbone=network.backbone)
+                job = PartJob(config, workdir, dataset, network, finder, lean)
+                outcome = job.run(weights, detectors)
+            else:
+                outcome = train_and_test(config, workdir, dataset, network, weights, lean)
+            on_lead(lambda: _save(config, workdir, dataset, outcome, lean))
     return Run.read(workdir)
 
 
@@ -110,66 +115,34 @@ def _is_published(config: ConfigDict) -> bool:
     return config.model.pretrained and has_weights(config.model.backbone) and not config.init_from
 
 
-def starting_backbone(config: ConfigDict) -> tuple[Backbone, Weights]:
-    if config.init_from:
-        earlier = SavedModel.load(Path(config.init_from).expanduser())
+def earlier_model(config: ConfigDict) -> SavedModel | None:
+    return SavedModel.load(Path(config.init_from).expanduser()) if config.init_from else None
+
+
+def starting_backbone(config: ConfigDict, earlier: SavedModel | None) -> tuple[Backbone, Weights]:
+    settings = config.model
+    if earlier:
         backbone, weights = earlier.network.backbone, earlier.variables.backbone
+        if earlier.finder and config.parts.enabled:  # Detectors fit only the maps that they know.
+            log.info("Taking the backbone and the part detectors of %s.", config.init_from)
+            return backbone, weights
         log.info("Starting from the backbone of %s, with new heads.", config.init_from)
     else:
-        backbone, weights = load_backbone(
-            config.model.backbone, config.seed, config.model.pretrained
-        )
-    settings = config.model
-    as_published = _is_published(config) and settings.frozen == "all"
+        backbone, weights = load_backbone(settings.backbone, config.seed, settings.pretrained)
+    # What int8 costs is known only for pooled features.
+    as_published = _is_published(config) and settings.frozen == "all" and not config.parts.enabled
     backbone = backbone.configured(settings.precision, settings.image_size, as_published)
     return replace(backbone, ellipse=settings.ellipse), weights
 
 
-def _train_and_test(
-    config: ConfigDict,
-    workdir: Path,
-    dataset: Dataset,
-    network: Network,
-    weights: Weights,
-    lean: bool,
+def _save(
+    config: ConfigDict, workdir: Path, dataset: Dataset, outcome: Outcome, lean: bool
 ) -> None:
-    devices = Devices.dividing(config.train.batch_size // config.train.accumulate)
-    passes, roles = (
-        Passes.for_config(config, devices),
-        Roles.of(dataset.table, config.data.split_seed),
-    )
-    frozen, tuned = network.backbone.split(weights, config.model.frozen)
-    size = network.backbone.feature_count(weights)
-    verification, why_no_verifier = plan_verification(dataset, config, bool(tuned), size)
-    trainer = Trainer(config, dataset, roles, network, weights, verification, passes)
-    checkpoints = Checkpoints(workdir / "checkpoints")
-    events = SummaryWriter(
-        workdir, purge_step=checkpoints.step + 1, write_to_disk=is_lead() and not lean
-    )
-    with closing(events):
-        loop = Loop(devices, checkpoints, events, passes.workers, {"history": []})
-        variables = trainer.train(loop)
-        results = trainer.examiner.test(variables)
-        for name, value in results.metrics.items():
-            if not name.startswith("val/"):
-                events.add_scalar(name, value, checkpoints.step)
-    variables, verified = jax.device_get(variables), results.verification
-    model = SavedModel(
-        network,
-        variables._replace(backbone=frozen | variables.backbone),
-        config.data.margin,
-        calibration_of(loop).familiar_from,
-        verified.verifier if verified else None,
-        verification.decision(verified) if verification and verified else None,
-        why_no_verifier,
-        {"dataset": dataset.name, "synthetic": dataset.synthetic, "crop": config.data.crop},
-    )
-
-    def write() -> None:
-        model.save(workdir / "model", frozen if lean and _is_published(config) else None)
-        np.save(workdir / TRAINED_PHOTOS, dataset.rows(TRAIN, VAL)["digest"].to_numpy().astype("S"))
-        write_results(workdir, dataset, model, results, loop.notes["history"], lean)
-        if lean:
-            remove(workdir / "checkpoints")
-
-    on_lead(write)
+    source = {"dataset": dataset.name, "synthetic": dataset.synthetic, "crop": config.data.crop}
+    model = replace(outcome.model, trained_on=source)
+    frozen, _ = model.network.backbone.split(model.variables.backbone, config.model.frozen)
+    model.save(workdir / "model", frozen if lean and _is_published(config) else None)
+    np.save(workdir / TRAINED_PHOTOS, dataset.rows(TRAIN, VAL)["digest"].to_numpy().astype("S"))
+    write_results(workdir, dataset, outcome, config, lean)
+    if lean:
+        remove(workdir / "checkpoints")

@@ -1,23 +1,28 @@
 """Takes a network through the phases of its training, from wherever the last launch stopped."""
 
-import logging
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from pathlib import Path
+from typing import Self
 
 import jax
 import numpy as np
+import polars as pl
 from ml_collections import ConfigDict
 
 from carjax.data.augmentation import Augmentation
 from carjax.data.batches import Inputs, Photos, TrainingOrder, steps_per_epoch
 from carjax.data.splits import class_numbers, model_numbers
 from carjax.data.table import Dataset
+from carjax.devices import Devices
 from carjax.evaluation.calibration import sharpened
 from carjax.evaluation.examiner import Calibration, Examiner
 from carjax.evaluation.loop import Passes
 from carjax.evaluation.roles import Role, Roles
 from carjax.evaluation.verification import Verification
-from carjax.models.backbone import Weights
+from carjax.experiment.results import Outcome, plan_verification
+from carjax.inference.saved import SavedModel
+from carjax.models.backbone import Backbone, Weights
 from carjax.models.network import Network, Variables, unit_length
 from carjax.training.feature_cache import Features, cached_features
 from carjax.training.loop import Feed, Loop
@@ -25,8 +30,6 @@ from carjax.training.optimizer import make_optimizer
 from carjax.training.start import Start
 from carjax.training.state import State
 from carjax.training.step import Targets, Update
-
-log = logging.getLogger(__name__)
 
 SCALER_PHOTOS = 20_000
 
@@ -49,6 +52,68 @@ class Prefix:
     tuned: Weights
     augmentation: Augmentation
 
+    @classmethod
+    def of(
+        cls,
+        backbone: Backbone,
+        frozen: Weights,
+        tuned: Weights,
+        table: pl.DataFrame,
+        margin: float,
+        augmentation: Augmentation,
+        flipped: np.ndarray | None,
+        passes: Passes,
+    ) -> Self:
+        """The frozen stages' output is cached, unless augmentation changes it at every step."""
+        if augmentation or not frozen:
+            frozen = passes.devices.replicate(frozen)
+            return cls(Photos(table, backbone.cropper(margin)), frozen, tuned, augmentation)
+        features = cached_features(backbone, frozen, margin, table, passes, flipped)
+        return cls(features, {}, tuned, augmentation)
+
+
+def augmentation_of(config: ConfigDict) -> Augmentation:
+    return Augmentation(**{name: value for name, value in config.augment.items() if name != "flip"})
+
+
+def train_and_test(
+    config: ConfigDict,
+    workdir: Path,
+    dataset: Dataset,
+    network: Network,
+    weights: Weights,
+    lean: bool,
+    name: str = "",
+    features: Features | None = None,
+) -> Outcome:
+    """With `features`, the heads train on those, and the backbone has no part in it."""
+    devices = Devices.dividing(config.train.batch_size // config.train.accumulate)
+    passes = Passes.for_config(config, devices)
+    frozen, verification, why_no_verifier = weights, None, None
+    if features is None:
+        frozen, tuned = network.backbone.split(weights, config.model.frozen)
+        size = network.backbone.feature_count(weights)
+        verification, why_no_verifier = plan_verification(dataset, config, bool(tuned), size)
+    roles = Roles.of(dataset.table, config.data.split_seed)
+    trainer = Trainer(config, dataset, roles, network, weights, verification, passes, features)
+    with Loop.opened(workdir, name, passes, lean) as loop:
+        variables = trainer.train(loop)
+        results = trainer.examiner.test(variables)
+        for metric, value in results.metrics.items():
+            if not metric.startswith("val/"):
+                loop.events.add_scalar(metric, value, loop.checkpoints.step)
+    variables, verified = jax.device_get(variables), results.verification
+    model = SavedModel(
+        network,
+        variables._replace(backbone=frozen | variables.backbone),
+        config.data.margin,
+        _calibration_of(loop).familiar_from,
+        verified.verifier if verified else None,
+        verification.decision(verified) if verification and verified else None,
+        why_no_verifier,
+    )
+    return Outcome(model, results.metrics, results, [loop.notes])
+
 
 @dataclass
 class Trainer:
@@ -59,30 +124,27 @@ class Trainer:
     weights: Weights
     verification: Verification | None
     passes: Passes
+    features: Features | None = None
 
     def train(self, loop: Loop) -> Variables:
         """Returns the calibrated variables, less the stages whose output is cached."""
-        if resumed := loop.checkpoints.step:
-            log.info("Found a checkpoint: resuming from step %d.", resumed)
         start, probed = 0, None
         for phase in self._phases():
             batches = steps_per_epoch(len(phase.role.rows), self.config.train.batch_size)
             steps = range(start, start := start + phase.epochs * batches)
-            if resumed > steps.stop:
+            if loop.checkpoints.step > steps.stop:
                 continue
-            state = self._run(phase, steps, loop, probed, resumed)
+            state = self._run(phase, steps, loop, probed)
             reached = Start(state.scalers, state.variables({}).heads, state.anchors)
             probed = jax.device_get(reached) if phase.heads_only else None
         variables = state.variables(self.prefix.frozen)
-        heads = sharpened(jax.device_get(variables.heads), calibration_of(loop).sharpness)
+        heads = sharpened(jax.device_get(variables.heads), _calibration_of(loop).sharpness)
         return variables._replace(heads=self.passes.devices.replicate(heads))
 
     @cached_property
     def prefix(self) -> Prefix:
-        changes = {name: value for name, value in self.config.augment.items() if name != "flip"}
-        return self._prefix(
-            self.config.model.frozen, Augmentation(**changes), self.config.augment.flip
-        )
+        config = self.config
+        return self._prefix(config.model.frozen, augmentation_of(config), config.augment.flip)
 
     @cached_property
     def examiner(self) -> Examiner:
@@ -104,21 +166,16 @@ class Trainer:
         return phases
 
     def _prefix(self, last_frozen: str, augmentation: Augmentation, flip: bool) -> Prefix:
-        backbone, table = self.network.backbone, self.dataset.table
-        frozen, tuned = backbone.split(self.weights, last_frozen)
-        margin = self.config.data.margin
-        if augmentation or not frozen:
-            frozen = self.passes.devices.replicate(frozen)
-            return Prefix(Photos(table, backbone.cropper(margin)), frozen, tuned, augmentation)
+        if self.features is not None:
+            return Prefix(self.features, {}, {}, Augmentation())
+        backbone, photos = self.network.backbone, (self.dataset.table, self.config.data.margin)
         flipped = self.roles.final().rows if flip else None
-        features = cached_features(backbone, frozen, margin, table, self.passes, flipped)
-        return Prefix(features, {}, tuned, augmentation)
+        halves = backbone.split(self.weights, last_frozen)
+        return Prefix.of(backbone, *halves, *photos, augmentation, flipped, self.passes)
 
-    def _run(
-        self, phase: Phase, steps: range, loop: Loop, probed: Start | None, resumed: int
-    ) -> State:
+    def _run(self, phase: Phase, steps: range, loop: Loop, probed: Start | None) -> State:
         config, table, rows = self.config, self.dataset.table, phase.role.rows
-        flip = config.augment.flip and not phase.heads_only
+        flip = config.augment.flip and not phase.heads_only and self.features is None
         prefix = self._prefix("all", Augmentation(), False) if phase.heads_only else self.prefix
         models = np.full(len(table), -1)
         models[rows] = model_numbers(table[rows])
@@ -126,11 +183,7 @@ class Trainer:
         update = Update(self.network, optimizer, config, prefix.augmentation, len(rows))
         start = probed or self._fresh_start(prefix, rows)
         initial_state = jax.jit(update.initial_state, static_argnums=2)
-        state = initial_state(prefix.tuned, start, int(models.max()) + 1)
-        if resumed > steps.start:
-            state, loop.notes = loop.checkpoints.restore(state, self.passes.devices)
-        else:
-            state = self.passes.devices.replicate(state)
+        state = loop.state_at(steps, initial_state(prefix.tuned, start, int(models.max()) + 1))
         classes = class_numbers(table[rows]) if config.train.balanced else None
         feed = Feed(
             prefix.inputs,
@@ -157,5 +210,5 @@ class Trainer:
         return Start.fitted(self.network, self.config, self.dataset.table[rows], embeddings)
 
 
-def calibration_of(loop: Loop) -> Calibration:
+def _calibration_of(loop: Loop) -> Calibration:
     return Calibration(**loop.notes.get("calibration", {}))

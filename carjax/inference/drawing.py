@@ -1,4 +1,4 @@
-"""A copy of a photo with its cars' boxes and names."""
+"""A copy of a photo with its cars' boxes, names and parts."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from carjax.data.table import LEVELS
 from carjax.inference.photos import Photo, upright
+from carjax.parts.drawing import draw_parts
 
 INK, PAPER = "#10151c", "#ffd23f"
 
@@ -25,11 +26,14 @@ def draw(photo: Photo, cars: list[dict[str, Any]]) -> Image.Image:
     pen, size = ImageDraw.Draw(image), max(12, max(image.size) // 40)
     font, pad = ImageFont.load_default(size), size // 4
     for car in reversed(cars):
+        draw_parts(image, car.get("parts", []))
         if car is not cars[0] and car.get("level", "any") is None:
             pen.rectangle(car["box"], outline=PAPER)  # Mere guesses would bury the answers.
             continue
         caption = ", ".join(filter(None, [trusted_name(car), car.get("color", {}).get("label")]))
         pen.rectangle(car["box"], outline=PAPER, width=max(2, size // 7))
+        if not caption:
+            continue
         width, height = font.getlength(caption) + 2 * pad, size + 2 * pad
         x, y = max(min(car["box"][0], image.width - width), 0), max(car["box"][1] - height, 0)
         pen.rectangle((x, y, x + width, y + height), PAPER)

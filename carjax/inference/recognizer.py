@@ -1,16 +1,11 @@
-"""`carjax.load(run)`: predict, verify, search and embed, on paths, PIL images or arrays."""
+"""A loaded model: predict, verify, search and embed, on paths, PIL images or arrays."""
 
-import logging
-import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from carjax.config.defaults import DEFAULT_BACKBONE, DEFAULT_DETECTOR
 from carjax.errors import CarjaxError
 from carjax.inference.answers import Answerer
 from carjax.inference.embedder import Embedder, embed_cars, embed_largest
@@ -19,56 +14,6 @@ from carjax.inference.matcher import Matcher
 from carjax.inference.photos import Photo, Photos, is_one_photo
 from carjax.inference.saved import SavedModel
 from carjax.models.detector import Detector
-from carjax.progress import show_progress
-
-log = logging.getLogger(__name__)
-
-PathLike = str | os.PathLike[str]
-
-
-def load(
-    run: PathLike | None = None,
-    color_run: PathLike | None = None,
-    *,
-    labels: PathLike | Sequence[str] | None = None,
-    backbone: str | None = None,
-    detector: str = DEFAULT_DETECTOR,
-    precision: str | None = None,
-) -> "Recognizer":
-    """Opens a trained model or, without `run`, names cars zero-shot.
-
-    Args:
-      run: a run's folder.
-      color_run: a run that gives the color.
-      labels: for zero-shot, names or a file with one a line. By default the built-in catalog.
-      backbone: for zero-shot, a SigLIP checkpoint.
-      detector: a Hub id or a folder. It is loaded when it is first needed.
-      precision: by default the one that the model was trained at.
-    """
-    show_progress()
-    if run is None:
-        from carjax.inference.zero_shot import zero_shot_model  # A trained run starts sooner.
-
-        models = [zero_shot_model(backbone or DEFAULT_BACKBONE, labels, precision or "auto")]
-    elif labels is not None or backbone:
-        raise CarjaxError("A run has its own labels and backbone. Those options are for zero-shot.")
-    else:
-        models = [SavedModel.load(Path(run).expanduser(), precision)]
-    if color_run is not None:
-        models.append(
-            _color_only(SavedModel.load(Path(color_run).expanduser(), precision), color_run)
-        )
-    if any(model.trained_on.get("synthetic") for model in models):
-        log.warning("This model was trained on the synthetic sample, and knows no real cars.")
-    return Recognizer(models, detector)
-
-
-def _color_only(model: SavedModel, run: PathLike) -> SavedModel:
-    if "color" not in model.network.heads:
-        raise CarjaxError(f"{run} has no color head. Train one with the `color` config.")
-    return replace(
-        model, network=replace(model.network, heads={"color": model.network.heads["color"]})
-    )
 
 
 class Recognizer:
@@ -109,14 +54,24 @@ class Recognizer:
         """The keys that a car can have answers under, attributes included."""
         return list(dict.fromkeys(name for answer, _ in self._answerers for name in answer.names()))
 
+    def part_names(self) -> list[str]:
+        return list(self.model.finder.names) if self.model.finder else []
+
     def embed(self, photos: Photos, detect: bool = True) -> np.ndarray:
         """The backbone's pooled features of each photo's largest car, a row a photo."""
         rows = []
-        for image, found in embed_largest(photos, self.embedders[0], self.detector(detect)):
+        for image, found in self.stream_features(photos, detect):
             if isinstance(found, str):
                 raise CarjaxError(f"{image or 'The photo'}: {found}")
             rows.append(found)
         return np.array(rows)
+
+    def stream_features(self, photos: Photos, detect: bool = True) -> Iterator[tuple[Any, Any]]:
+        """Each photo's path, and its features or the reason why there are none."""
+        return embed_largest(photos, self.embedders[0], self.detector(detect))
+
+    def feature_count(self) -> int:
+        return self.model.network.backbone.feature_count(self.model.variables.backbone)
 
     def verify(
         self,
@@ -134,7 +89,8 @@ class Recognizer:
 
     def gallery(self, photos: Photos, detect: bool = True) -> Gallery:
         """Indexes files for `search`, embedding only the new or changed ones."""
-        return Gallery.index(photos, self.embedders[0], self.detector(detect), self.matcher)
+        matcher = self.matcher  # A model without a verifier is refused before any photo is read.
+        return Gallery.index(photos, self.embedders[0], self.detector(detect), matcher)
 
     def search(
         self,

@@ -15,6 +15,7 @@ from carjax.models.heads import head_from_json, head_to_json
 from carjax.models.network import Network, Variables
 from carjax.models.pretrained import load_backbone
 from carjax.models.scaler import Scaler
+from carjax.parts.finder import PartFinder, PartWeights
 from carjax.storage import read_json, remove, write_json, written_whole
 from carjax.verification.decision import Decision
 from carjax.verification.joint_bayesian import Verifier
@@ -33,6 +34,8 @@ class SavedModel:
     decision: Decision | None = None
     why_no_verifier: str | None = None
     trained_on: dict[str, Any] = field(default_factory=dict)
+    finder: PartFinder | None = None
+    parts: PartWeights | None = None
 
     def save(self, folder: Path, borrowed: Weights | None = None) -> None:
         """`borrowed` stages are left out, to be loaded again by the backbone's name."""
@@ -43,6 +46,7 @@ class SavedModel:
             "heads": self.variables.heads,
             "verifier": self.verifier._asdict() if self.verifier else {},
             "decision": self.decision._asdict() if self.decision else {},
+            "parts": self.parts.to_dict() if self.parts else {},
         }
         description = {
             "format_version": FORMAT_VERSION,
@@ -53,6 +57,7 @@ class SavedModel:
             "familiar_from": self.familiar_from,
             "why_no_verifier": self.why_no_verifier,
             "heads": [head_to_json(head) for head in self.network.heads.values()],
+            "parts": self.finder.to_json() if self.finder else None,
         }
         remove(folder)
         with written_whole(folder) as draft:
@@ -105,6 +110,8 @@ class SavedModel:
             Decision(**arrays["decision"]) if "decision" in arrays else None,
             description["why_no_verifier"],
             description["trained_on"],
+            PartFinder(backbone, **description["parts"]) if description["parts"] else None,
+            PartWeights.from_dict(arrays["parts"]) if description["parts"] else None,
         )
 
 

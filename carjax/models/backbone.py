@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, replace
 from functools import cached_property
@@ -66,6 +67,12 @@ class Backbone:
             count = len(names)
         return {n: weights[n] for n in names[:count]}, {n: weights[n] for n in names[count:]}
 
+    def cut_after(self, stage: str, weights: Weights) -> tuple[Weights, Weights]:
+        """Those of `weights` up to and including `stage`, and those after it."""
+        early = list(self.stages)[: list(self.stages).index(stage) + 1]
+        late = {name: weights[name] for name in weights if name not in early}
+        return {name: weights[name] for name in weights if name in early}, late
+
     def apply(self, weights: Weights, x: jax.Array) -> jax.Array:
         """Runs the stages that `weights` holds. The first stage of all takes uint8 pixels."""
         return self.run(weights, x, None)[0]
@@ -101,13 +108,35 @@ class Backbone:
         )
 
     def initial_weights(self, key: jax.Array) -> Weights:
-        x, weights = jnp.zeros(self.pixels(1).shape), {}
-        for position, (name, stage) in enumerate(self.stages.items()):
-            x, weights[name] = stage.init_with_output(jax.random.fold_in(key, position), x, False)
-        return weights
+        return self._initialized(key)[0]
 
     def weight_shapes(self) -> Weights:
-        return jax.eval_shape(self.initial_weights, jax.random.key(0))
+        return self._shapes[0]
+
+    @property
+    def maps(self) -> dict[str, tuple[int, int]]:
+        """The side and the channels of each stage's output, where that is a map of the photo."""
+        shapes = {name: self._shapes[1][name].shape for name in self.stages}
+        return {
+            name: (shape[1] if len(shape) == 4 else math.isqrt(shape[1]), shape[-1])
+            for name, shape in shapes.items()
+            if len(shape) > 2
+        }
+
+    @property
+    def pooled_width(self) -> int:
+        return self._shapes[1][list(self.stages)[-1]].shape[-1]
+
+    @cached_property
+    def _shapes(self) -> tuple[Weights, dict[str, Any]]:
+        return jax.eval_shape(self._initialized, jax.random.key(0))
+
+    def _initialized(self, key: jax.Array) -> tuple[Weights, dict[str, jax.Array]]:
+        x, weights, outputs = jnp.zeros(self.pixels(1).shape), {}, {}
+        for position, (name, stage) in enumerate(self.stages.items()):
+            x, weights[name] = stage.init_with_output(jax.random.fold_in(key, position), x, False)
+            outputs[name] = x
+        return weights, outputs
 
     def feature_count(self, weights: Weights) -> int:
         try:

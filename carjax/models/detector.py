@@ -13,6 +13,7 @@ from PIL import Image
 from carjax.errors import CarjaxError
 from carjax.models import detr
 from carjax.models.backbone import COMPILER_OPTIONS
+from carjax.models.boxes import area, overlap, shared_area
 from carjax.models.catalog import IMAGENET
 from carjax.models.hub import WEIGHTS_FILE, fetch
 from carjax.models.precision import resolve_precision
@@ -78,7 +79,7 @@ def _detect(network: detr.Detr, weights: Any, pixels: jax.Array) -> tuple[jax.Ar
 
 def choose(boxes: np.ndarray, scores: np.ndarray) -> list[int]:
     """The places of the boxes to keep, given in shares of the photo, the largest first."""
-    areas = _area(boxes)
+    areas = area(boxes)
     candidates = np.flatnonzero(
         (scores >= SURE) | ((scores >= TIGHT_CROP_SCORE) & (areas >= TIGHT_CROP_AREA))
     )
@@ -90,20 +91,5 @@ def choose(boxes: np.ndarray, scores: np.ndarray) -> list[int]:
 
 
 def _repeats(others: np.ndarray, box: np.ndarray) -> np.ndarray:
-    nested = _shared(others, box) >= NESTED_SHARE * np.minimum(_area(others), _area(box))
+    nested = shared_area(others, box) >= NESTED_SHARE * np.minimum(area(others), area(box))
     return overlap(others, box) >= np.where(nested, NESTED_OVERLAP, SAME_OVERLAP)
-
-
-def overlap(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Intersection over union."""
-    shared = _shared(first, second)
-    return shared / (_area(first) + _area(second) - shared)
-
-
-def _shared(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    starts, ends = np.maximum(first, second)[..., :2], np.minimum(first, second)[..., 2:]
-    return _area(np.concatenate([starts, ends], -1))
-
-
-def _area(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[..., 2:] - boxes[..., :2]).clip(0).prod(-1)

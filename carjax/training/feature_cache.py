@@ -46,7 +46,7 @@ def cached_features(
         views = np.concatenate([views, also_flipped + len(table)])
     rows, flipped = views % len(table), views >= len(table)
     described = table[rows].select("digest", *BOX).with_columns(flipped=flipped)
-    keys, firsts, inverse = _in_first_order(keys_of(described.iter_rows()))
+    keys, firsts, inverse = in_first_order(keys_of(described.iter_rows()))
 
     def compute(missing: np.ndarray) -> Iterator[np.ndarray]:
         log.info("Features: %d cached, %d to compute.", len(keys) - len(missing), len(missing))
@@ -86,7 +86,7 @@ def _embed_views(
     )
 
 
-def _in_first_order(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def in_first_order(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """`np.unique` without the sorting, so that photos are read in the order of the table."""
     _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
     order = np.argsort(firsts)

@@ -2,9 +2,11 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +14,14 @@ from ml_collections import ConfigDict
 from tensorboardX import SummaryWriter
 
 from carjax.data.batches import Inputs, TrainingOrder, prefetched, steps_per_epoch
-from carjax.devices import Devices, on_any_host, own_share
+from carjax.devices import Devices, is_lead, on_any_host, own_share
 from carjax.errors import CarjaxError
+from carjax.evaluation.loop import Passes
 from carjax.models.backbone import Weights
 from carjax.progress import progress_bar
 from carjax.training.checkpoints import Checkpoints
 from carjax.training.state import State
-from carjax.training.step import Batch, Losses, Targets, Update
+from carjax.training.step import Batch, Losses, Update
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +29,7 @@ log = logging.getLogger(__name__)
 DIVERGED_LOSS = 1e4
 # Hosts agree on whether a checkpoint is due, which makes them wait, only this often.
 STEPS_BETWEEN_CLOCK_CHECKS = 10
+LOGGED = ("/top1", "medium/joint_bayesian/eer", "val/parts/neighbors/pcp")
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Feed:
     """The batches of one phase. `targets` has a row for each row of the table."""
 
     inputs: Inputs
-    targets: Targets
+    targets: Any
     order: TrainingOrder
     # Cached features hold a row's flipped view this far on. Pixels are flipped in the step.
     flipped_offset: int | None
@@ -56,6 +60,28 @@ class Loop:
     workers: int
     notes: dict[str, Any]
 
+    @classmethod
+    @contextmanager
+    def opened(cls, workdir: Path, name: str, passes: Passes, lean: bool) -> Iterator[Self]:
+        """A run's first loop has no `name`. Any later one has folders of that name."""
+        checkpoints = Checkpoints(workdir / "checkpoints" / name)
+        if checkpoints.step:
+            log.info("Found a checkpoint: resuming from step %d.", checkpoints.step)
+        events = SummaryWriter(
+            workdir / name, purge_step=checkpoints.step + 1, write_to_disk=is_lead() and not lean
+        )
+        with closing(events):
+            yield cls(
+                passes.devices, checkpoints, events, passes.workers, {"history": [], "losses": {}}
+            )
+
+    def state_at(self, steps: range, initial: State) -> State:
+        """On the devices: the checkpoint's state if it lies among `steps`, or else `initial`."""
+        if self.checkpoints.step <= steps.start:
+            return self.devices.replicate(initial)
+        state, self.notes = self.checkpoints.restore(initial, self.devices)
+        return state
+
     def run(
         self,
         title: str,
@@ -73,21 +99,26 @@ class Loop:
         batches = prefetched(feed.load, range(done, len(steps)), self.workers)
         pending: list[Losses] = []
         saved_at = time.monotonic()
+        by_epoch = self.notes["losses"].setdefault(title, [0.0] * (len(steps) // epoch_steps))
+
+        def record_pending(count: int) -> None:
+            loss = self._record(pending.pop(), steps.start + count)
+            by_epoch[(count - 1) // epoch_steps] += loss / epoch_steps
+            bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+
         with progress_bar(title, len(steps), "step", done, delay=0) as bar:
             for count, batch in enumerate(batches, done + 1):
                 state, losses = step_once(state, frozen, self.devices.split(batch))
                 step = steps.start + count
                 if pending:  # The step before this one, so that the device is not kept waiting.
-                    bar.set_postfix(
-                        loss=f"{self._record(pending.pop(), step - 1):.3f}", refresh=False
-                    )
+                    record_pending(count - 1)
                 pending.append(losses)
                 bar.update()
                 validates = count == len(steps) or (
                     validate is not None and count % (config.eval.every * epoch_steps) == 0
                 )
                 if validates or _checkpoint_is_due(config, count, saved_at):
-                    self._record(pending.pop(), step)
+                    record_pending(count)
                     if not _is_finite(state):
                         raise self._diverged(step, "the weights are not finite")
                     if validates and validate:
@@ -112,7 +143,7 @@ class Loop:
         self.notes["history"].append({"step": step, "epoch": epoch, **metrics})
         for name, value in metrics.items():
             self.events.add_scalar(name, value, step)
-        shown = [n for n in metrics if n.endswith(("/top1", "medium/joint_bayesian/eer"))]
+        shown = [n for n in metrics if n.endswith(LOGGED)]
         if shown:
             log.info("Epoch %d: %s", epoch, ", ".join(f"{n} {metrics[n]:.3f}" for n in shown))
 

@@ -49,6 +49,8 @@ class Start(NamedTuple):
             start.scalers[name] = scaler
             if tower and settings.text_prior and any(head.prompts()):
                 kernel = tower.classifier(head.prompts())
+                # Any features of parts follow the pooled ones, and have no text.
+                kernel = np.pad(kernel, [(0, embeddings.shape[1] - len(kernel)), (0, 0)])
                 kernel *= _useful_share(head, kernel, settings.text_prior, table, embeddings)
                 start.heads[name] |= scaler.equivalent_layer(kernel)
                 start.anchors[name] = start.heads[name]["kernel"]

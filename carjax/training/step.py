@@ -29,7 +29,7 @@ class Targets(NamedTuple):
 class Batch(NamedTuple):
     inputs: Any
     flipped: Any  # None for cached features, whose view the loader chose.
-    targets: Targets
+    targets: Any  # `Targets`, or the part detectors' boxes.
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,7 @@ class Update:
 
     def initial_state(self, tuned: Weights, start: Start, models: int) -> State:
         parameters: dict[str, Any] = {"backbone": parameters_of(tuned), "heads": start.heads}
-        if self.config.train.angular_margin:
+        if self.config.train.angular_margin and start.scalers:
             shape = (models, len(next(iter(start.scalers.values())).center))
             parameters["centers"] = 0.01 * jax.random.normal(
                 jax.random.key(self.config.seed), shape
@@ -66,8 +66,8 @@ class Update:
         """`frozen` holds the frozen stages, unless the batch is already their output."""
         step_key = jax.random.fold_in(jax.random.key(self.config.seed), state.step)
         augment_key, dropout_key = jax.random.split(step_key)
-        inputs, own_share = self._augmented(batch, augment_key)
-        mixed_in = jax.tree.map(partial(jnp.roll, shift=1, axis=0), batch.targets)
+        inputs, targets, own_share = self._augmented(batch, augment_key)
+        mixed_in = jax.tree.map(partial(jnp.roll, shift=1, axis=0), targets)
         gradient_of = jax.grad(partial(self._loss, state, frozen), has_aux=True)
 
         def add_piece(sums: tuple[Weights, Any], piece: Any) -> tuple[tuple[Weights, Any], Losses]:
@@ -78,7 +78,7 @@ class Update:
             )
             return (statistics, optax.tree.add(total, gradients)), losses
 
-        whole = (inputs, batch.targets, mixed_in, own_share)
+        whole = (inputs, targets, mixed_in, own_share)
         sums = (state.learned.statistics, optax.tree.zeros_like(state.learned.parameters))
         if (pieces := self.config.train.accumulate) == 1:
             (statistics, gradients), losses = add_piece(sums, (0, whole))
@@ -93,13 +93,14 @@ class Update:
         gradients = optax.tree.scale(1 / pieces, gradients)
         return self._advanced(state, gradients, statistics), jax.tree.map(jnp.mean, losses)
 
-    def _augmented(self, batch: Batch, key: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    def _augmented(self, batch: Batch, key: jax.Array) -> tuple[jax.Array, Any, Any]:
         inputs = batch.inputs if batch.flipped is None else flip(batch.inputs, batch.flipped)
-        if not self.augmentation:
-            return inputs, None
-        change, mix = jax.random.split(key)
-        inputs, _ = self.augmentation(change, inputs)
-        return self.augmentation.mix(mix, inputs) if self.augmentation.mixup else (inputs, None)
+        (change, mix), own_share = jax.random.split(key), None
+        if self.augmentation:
+            inputs, _ = self.augmentation(change, inputs)
+        if self.augmentation.mixup:
+            inputs, own_share = self.augmentation.mix(mix, inputs)
+        return inputs, batch.targets, own_share
 
     def _loss(
         self,
@@ -109,7 +110,7 @@ class Update:
         statistics: Weights,
         key: jax.Array,
         inputs: jax.Array,
-        targets: Targets,
+        targets: Any,
         mixed_in: Targets,
         own_share: jax.Array | None,
     ) -> tuple[jax.Array, tuple[Weights, Losses]]:

@@ -9,8 +9,9 @@ from PIL import Image
 from carjax.data.sample.body import build_car
 from carjax.data.sample.closeups import PARTS, closeup
 from carjax.data.sample.designs import MODELS, Model, Part, models_of
-from carjax.data.sample.mesh import Mesh
+from carjax.data.sample.mesh import Color, Mesh
 from carjax.data.sample.pairs import WebPhoto, pair_lists
+from carjax.data.sample.parts import CocoFile, part_boxes
 from carjax.data.sample.photos import AZIMUTH_OF_VIEWPOINT, PAINTS, surveillance_photo, web_photo
 from carjax.data.sample.tables import write_cells, write_lines, write_misc
 
@@ -20,6 +21,7 @@ JPEG_QUALITY = 88
 # Photos per model. Those of the web set cycle through both years and all five viewpoints.
 CLASSIFICATION_PHOTOS = {"train": 40, "test": 10}
 VERIFICATION_PHOTOS = 15
+PHOTOS_WITH_PART_BOXES = {"train": 15, "test": 5}
 CLOSEUPS_PER_PART = {"train": 3, "test": 2}
 SURVEILLANCE_PHOTOS = {"train": 10, "test": 4}
 
@@ -32,17 +34,18 @@ Garage = dict[tuple[Model, int], Mesh]
 
 
 def draw_sample(folder: Path) -> None:
-    """Writes `folder/data` and `folder/sv_data`, with the same bytes each time."""
+    """Writes `data`, `sv_data` and `part_boxes` in `folder`, with the same bytes each time."""
     garage = {
         (model, year): build_car(model, facelift=year == model.years[1])
         for model in MODELS
         for year in model.years
     }
-    web_rng, closeup_rng, surveillance_rng = np.random.default_rng(SEED).spawn(3)
+    web_rng, closeup_rng, surveillance_rng, part_rng = np.random.default_rng(SEED).spawn(4)
     write_misc(folder / "data/misc")
     _draw_web_set(folder / "data", garage, web_rng)
     _draw_closeups(folder / "data", garage, closeup_rng)
     _draw_surveillance(folder / "sv_data", garage, surveillance_rng)
+    _draw_part_boxes(folder / "part_boxes", garage, part_rng)
 
 
 def _draw_web_set(root: Path, garage: Garage, rng: np.random.Generator) -> None:
@@ -63,7 +66,7 @@ def _draw_web_photo(
     root: Path, garage: Garage, model: Model, index: int, rng: np.random.Generator
 ) -> WebPhoto:
     year, viewpoint = model.years[index % 2], index % len(AZIMUTH_OF_VIEWPOINT) + 1
-    photo, box = web_photo(garage[model, year], viewpoint, PAINTS[rng.choice(list(PAINTS))], rng)
+    photo, box, _ = web_photo(garage[model, year], viewpoint, _any_paint(rng), rng)
     year_folder = "unknown" if (model.id, index) in UNKNOWN_YEAR else year
     if (model.id, index) in UNCERTAIN_VIEWPOINT:
         viewpoint = -1
@@ -78,7 +81,7 @@ def _draw_closeups(root: Path, garage: Garage, rng: np.random.Generator) -> None
         paths = []
         for model, index in product(models_of("I"), range(count)):
             year = model.years[index % 2]
-            photo = closeup(model, garage[model, year], part, PAINTS[rng.choice(list(PAINTS))], rng)
+            photo = closeup(model, garage[model, year], part, _any_paint(rng), rng)
             folder = f"{model.make.id}/{model.id}/{year}/{part}"
             paths.append(_save(photo, root / "part", folder, rng))
         write_lines(root / f"train_test_split/part/{split}_part_{part}.txt", paths)
@@ -101,6 +104,25 @@ def _draw_surveillance(root: Path, garage: Garage, rng: np.random.Generator) -> 
     write_cells(root / "color_list.mat", color_list=sorted(colors.items()))
     names = [(model.make.name, model.name, np.uint16(model.id)) for model in models]
     write_cells(root / "sv_make_model_name.mat", sv_make_model_name=names)
+
+
+def _draw_part_boxes(root: Path, garage: Garage, rng: np.random.Generator) -> None:
+    for split, count in PHOTOS_WITH_PART_BOXES.items():
+        listing = CocoFile()
+        for model, index in product(models_of("I"), range(count)):
+            year, viewpoint = model.years[index % 2], index % len(AZIMUTH_OF_VIEWPOINT) + 1
+            car = garage[model, year]
+            photo, (x1, y1, x2, y2), camera = web_photo(car, viewpoint, _any_paint(rng), rng)
+            image = {"file_name": _save(photo, root, split, rng), "year": year}
+            listing.add(
+                image | {"make": model.make.name, "model": model.name},
+                {"car": [x1 - 1, y1 - 1, x2, y2], **part_boxes(car, camera)},
+            )
+        listing.write(root / f"{split}.json")
+
+
+def _any_paint(rng: np.random.Generator) -> Color:
+    return PAINTS[rng.choice(list(PAINTS))]
 
 
 def _save(photo: Image.Image, root: Path, folder: str, rng: np.random.Generator) -> str:

@@ -30,11 +30,11 @@ HAZE = np.array([230, 234, 236])
 
 def web_photo(
     car: Mesh, viewpoint: int, paint: Color, rng: np.random.Generator
-) -> tuple[Image.Image, Box]:
+) -> tuple[Image.Image, Box, Camera]:
     azimuth = rng.choice([-1, 1]) * AZIMUTH_OF_VIEWPOINT[viewpoint] + rng.uniform(-6, 6)
     camera = Camera.orbiting(azimuth, rng.uniform(9, 14))
     camera = camera.framing(car.points, WEB_SIZE, rng.uniform(0.72, 0.86), rng.uniform(0.4, 0.7, 2))
-    return photograph(car, camera, WEB_SIZE, paint, rng)
+    return *photograph(car, camera, WEB_SIZE, paint, rng), camera
 
 
 def surveillance_photo(car: Mesh, paint: Color, rng: np.random.Generator) -> Image.Image:

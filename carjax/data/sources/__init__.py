@@ -8,7 +8,8 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from carjax.data import sample
-from carjax.data.sources import compcars, parquet, prepared
+from carjax.data.sources import compcars, cub, parquet, prepared
+from carjax.data.sources.coco import read_coco
 from carjax.data.sources.custom import read_custom
 from carjax.data.sources.layout import NotThere, find
 from carjax.data.sources.stanford import read_stanford
@@ -19,6 +20,13 @@ from carjax.storage import cache_folder, fingerprint, make_once
 
 log = logging.getLogger(__name__)
 
+
+def read_part_boxes(root: Path, settings: ConfigDict) -> Dataset:
+    if root.is_dir() and (keypoints := find(root, cub.KEYPOINTS_FILE)):
+        return cub.read_cub(keypoints.parents[1])
+    return read_coco(root)
+
+
 # A reader takes the data's root and the config's `data` section.
 SOURCES: dict[str, Callable[[Path, ConfigDict], Dataset]] = {
     "compcars": compcars.read_web,
@@ -27,6 +35,7 @@ SOURCES: dict[str, Callable[[Path, ConfigDict], Dataset]] = {
     "stanford_cars": read_stanford,
     "custom": read_custom,
     "colors": read_colors,
+    "part_boxes": read_part_boxes,
 }
 SYNTHETIC_NOTICE = (
     "This is a SYNTHETIC sample that carjax drew itself: its figures say nothing about real cars."
@@ -85,6 +94,8 @@ def _read(root: Path, settings: ConfigDict) -> Dataset:
 def _root(settings: ConfigDict) -> Path:
     if settings.root is None and settings.source.startswith(("compcars", "colors")):
         return sample_folder()
+    if settings.root is None and settings.source == "part_boxes":
+        return sample_folder() / "part_boxes"
     if not settings.root:
         raise CarjaxError("data.root is empty. Say where the photos are: --config.data.root=PATH.")
     if settings.root.startswith(parquet.HUB_PREFIX):

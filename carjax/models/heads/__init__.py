@@ -25,7 +25,7 @@ def register_head(kind: str, head: type[Head]) -> None:
     HEADS[kind] = head
 
 
-def build_heads(declared: ConfigDict, table: pl.DataFrame) -> dict[str, Head]:
+def build_heads(declared: ConfigDict, table: pl.DataFrame, needed: bool = True) -> dict[str, Head]:
     """One head for each task that the training rows in `table` have labels for."""
     kinds = {name: head.kind for name, head in declared.items() if name != OTHER and head.weight}
     if OTHER in declared and declared[OTHER].weight:
@@ -36,7 +36,7 @@ def build_heads(declared: ConfigDict, table: pl.DataFrame) -> dict[str, Head]:
             heads[name] = head
         else:
             skipped.append("make, model and year" if kind == "tree" else name)
-    if not heads:
+    if needed and not heads:
         raise CarjaxError(
             f"The training photos have no labels for {', '.join(skipped) or 'a head'}."
         )

@@ -1,0 +1,108 @@
+"""Part boxes in COCO's JSON format."""
+
+import logging
+import re
+from pathlib import Path
+
+import polars as pl
+
+from carjax.data.photos import is_hidden
+from carjax.data.sources.layout import NotThere
+from carjax.data.sources.spelling import tidy_hierarchy
+from carjax.data.table import BOX, LEVELS, PART_COLUMNS, TEST, TRAIN, VAL, Dataset, examples
+from carjax.errors import CarjaxError
+from carjax.storage import read_json
+
+log = logging.getLogger(__name__)
+
+WHOLE_OBJECT = ("car", "vehicle", "object")
+SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|test)")
+IMAGES = {"id": pl.String, "file_name": pl.String, "width": pl.Float64, "height": pl.Float64}
+ANNOTATIONS = {"image_id": pl.String, "category_id": pl.String, "bbox": pl.List(pl.Float64)}
+AREA = (pl.col("x2") - pl.col("x1")) * (pl.col("y2") - pl.col("y1"))
+
+
+def read_coco(root: Path) -> Dataset:
+    """`root` is one file, or a folder with a file for each split, which its path names."""
+    found = [root] if root.is_file() else sorted([*root.glob("*.json"), *root.glob("*/*.json")])
+    contents = {file: read_json(file) for file in found if not is_hidden(file.name)}
+    files = {f: c for f, c in contents.items() if isinstance(c, dict) and "annotations" in c}
+    if not files:
+        raise NotThere(
+            f"{root} has neither a COCO file of part boxes nor CUB's parts/part_locs.txt. For"
+            " photos without parts, set data.source, and init_from to a run that learned them."
+        )
+    folder = root.parent if root.is_file() else root
+    images, boxes = zip(
+        *(_read_file(f, content, folder) for f, content in files.items()), strict=True
+    )
+    table = pl.concat(images).with_columns(id=pl.int_range(pl.len()))
+    if len(repeated := table.filter(pl.col("image").is_duplicated())):
+        raise CarjaxError(
+            f"{repeated['image'][0]} is listed twice under {root}. Keep one COCO file a split,"
+            " or set data.root to one of the files."
+        )
+    listed = pl.concat(boxes).join(table.select("id", "image"), "image").sort(AREA, descending=True)
+    objects = listed.filter(pl.col("name").is_in(WHOLE_OBJECT)).unique("id", keep="first")
+    table = table.join(objects.select("id", *BOX), "id", "left", maintain_order="left")
+    parts = _of_the_largest_object(listed.remove(pl.col("name").is_in(WHOLE_OBJECT)), table)
+    labels = examples(table.select("image", "split", *BOX, *LEVELS))
+    return Dataset("coco_parts", folder, tidy_hierarchy(labels), parts=parts)
+
+
+def _read_file(file: Path, content: dict, root: Path) -> tuple[pl.DataFrame, pl.DataFrame]:
+    try:
+        names = {str(c["id"]): _plain_name(c["name"]) for c in content["categories"]}
+        images = pl.from_dicts(content["images"], IMAGES | dict.fromkeys(LEVELS, pl.String))
+        listed = pl.from_dicts(content["annotations"], ANNOTATIONS)
+        relative = images["file_name"].str.replace_all("\\", "/", literal=True)
+        folder = _photo_folder(file, root, relative)
+        images = images.with_columns(image=pl.Series([str(folder / name) for name in relative]))
+        x, y, width, height = (pl.col("bbox").list.get(n) for n in range(4))
+        boxes = listed.select(
+            image=pl.col("image_id").replace_strict(images["id"], images["image"]),
+            name=pl.col("category_id").replace_strict(names),
+            x1=x,
+            y1=y,
+            x2=x + width,
+            y2=y + height,
+        )
+    except (KeyError, TypeError, AttributeError, pl.exceptions.PolarsError) as error:
+        raise CarjaxError(
+            f"{file} is not valid COCO ({str(error).splitlines()[0]}). It needs images, categories"
+            " and annotations, each of these with a bbox, and the ids of an image and a category."
+        ) from error
+    if boxes["x2"].null_count() or boxes["y2"].null_count():
+        raise CarjaxError(f"{file} has an annotation with no bbox of x, y, width and height.")
+    words = SPLIT_WORD.findall(str(file.relative_to(root)).lower())
+    split = next((s for s in (TRAIN, VAL, TEST) if s in words), TRAIN)
+    return images.drop("id").with_columns(split=pl.lit(split)), boxes
+
+
+def _plain_name(name: str) -> str:
+    """`Front-Bumper` and `front bumper` are one part, whose name goes into metrics' names."""
+    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
+
+
+def _photo_folder(file: Path, root: Path, names: pl.Series) -> Path:
+    """Beside the file, or where COCO's own layout and the labelling tools put the photos."""
+    own = file.stem.rpartition("_")[2]
+    folders = [
+        base / below
+        for base in (file.parent, root, file.parent.parent)
+        for below in ("", own, f"images/{own}", "images", "JPEGImages")
+    ]
+    return max(folders, key=lambda folder: sum((folder / name).exists() for name in names[:20]))
+
+
+def _of_the_largest_object(boxes: pl.DataFrame, table: pl.DataFrame) -> pl.DataFrame:
+    """A photo has one object, and that has one box a part: the largest. `boxes` are by size."""
+    boxes = boxes.join(table, "id", suffix="_object", maintain_order="left")
+    inside = pl.all_horizontal(
+        ((pl.col(start) + pl.col(end)) / 2).is_between(f"{start}_object", f"{end}_object")
+        for start, end in (("x1", "x2"), ("y1", "y2"))
+    )
+    kept = boxes.filter(inside.fill_null(True)).unique(["id", "name"], keep="first")
+    if len(kept) < len(boxes):
+        log.info("Boxes left out, as repeats or another car's parts: %d.", len(boxes) - len(kept))
+    return kept.select(*PART_COLUMNS).cast(pl.Schema(PART_COLUMNS)).sort("id", "name")

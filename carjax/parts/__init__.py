@@ -1,0 +1,1 @@
+"""Part-based R-CNN (Zhang, Donahue, Girshick and Darrell 2014)."""

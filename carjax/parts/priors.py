@@ -1,0 +1,73 @@
+"""Where a part usually lies in its object: densities over its `offsets` from the object's box."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from carjax.parts.regions import offsets
+
+COMPONENTS, NEIGHBORS, EM_ROUNDS = 4, 20, 50
+# Added to every variance, so that a part seen once still has a density.
+LEAST_VARIANCE = 1e-3
+
+
+class Mixture(NamedTuple):
+    """Gaussians in four dimensions. `whiteners` are their covariances' inverse Cholesky factors."""
+
+    log_weights: jax.Array
+    means: jax.Array
+    whiteners: jax.Array
+
+    @classmethod
+    def of_shares(cls, points: jax.Array, shares: jax.Array) -> Self:
+        """`shares[k, n]` is how much of point n belongs to component k."""
+        sizes = shares.sum(-1) + 1e-9
+        means = (shares[..., None] * points).sum(1) / sizes[:, None]
+        centered = points - means[:, None]
+        scatter = jnp.einsum("kn,kni,knj->kij", shares, centered, centered, precision="highest")
+        covariances = scatter / sizes[:, None, None] + LEAST_VARIANCE * jnp.eye(4)
+        whiteners = jnp.linalg.inv(jnp.linalg.cholesky(covariances))
+        return cls(jnp.log(sizes / sizes.sum()), means, whiteners)
+
+    @classmethod
+    def fitted(cls, points: jax.Array, counted: jax.Array) -> Self:
+        """By EM, from components that each take a quarter of the points, from left to right."""
+        ranks = jnp.where(counted, points[:, 0], jnp.inf).argsort().argsort()
+        quarters = jax.nn.one_hot(COMPONENTS * ranks // counted.sum().clip(1), COMPONENTS)
+
+        def improved(_: int, mixture: Self) -> Self:
+            shares = jax.nn.softmax(mixture.by_component(points))
+            return cls.of_shares(points, shares.T * counted)
+
+        return jax.lax.fori_loop(0, EM_ROUNDS, improved, cls.of_shares(points, quarters.T))
+
+    def by_component(self, points: jax.Array) -> jax.Array:
+        centered = points[..., None, :] - self.means
+        white = (self.whiteners * centered[..., None, :]).sum(-1)
+        log_scales = jnp.log(jnp.diagonal(self.whiteners, axis1=-2, axis2=-1)).sum(-1)
+        return self.log_weights + log_scales - (white**2).sum(-1) / 2 - 2 * jnp.log(2 * jnp.pi)
+
+    def log_density(self, points: jax.Array) -> jax.Array:
+        return jax.nn.logsumexp(self.by_component(points), -1)
+
+
+class Priors(NamedTuple):
+    """`mixtures` and `layouts` are by part. A layout has each training photo's offsets, or NaN."""
+
+    mixtures: Mixture
+    layouts: jax.Array
+    poses: jax.Array
+
+    @classmethod
+    def fitted(cls, truth: jax.Array, poses: jax.Array) -> Self:
+        layouts = offsets(truth[:, 1:], truth[:, :1]).swapaxes(0, 1)
+        mixtures = jax.vmap(Mixture.fitted)(jnp.nan_to_num(layouts), ~jnp.isnan(layouts[..., 0]))
+        return cls(mixtures, layouts, poses)
+
+    def of_neighbors(self, pose: jax.Array) -> Mixture:
+        """For each part, one Gaussian on the photos nearest in pose among those that show it."""
+        cosines = jnp.where(jnp.isnan(self.layouts[..., 0]), -jnp.inf, self.poses @ pose)
+        cosines, nearest = jax.lax.top_k(cosines, min(NEIGHBORS, len(self.poses)))
+        points = jnp.nan_to_num(jnp.take_along_axis(self.layouts, nearest[..., None], 1))
+        return jax.vmap(Mixture.of_shares)(points, jnp.isfinite(cosines)[:, None].astype(float))
