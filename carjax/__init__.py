@@ -7,6 +7,7 @@ from typing import Any
 _MODULES = {
     "CarjaxError": "errors",
     "JointBayesian": "verification.estimator",
+    "Report": "experiment.report",
     "audit": "experiment.audit",
     "draw": "inference.drawing",
     "evaluate": "experiment.evaluate",

@@ -19,7 +19,7 @@ from carjax.config import override  # noqa: E402
 from carjax.data.sources import sample_folder  # noqa: E402
 
 REPOSITORY = Path(__file__).parents[1]
-SMALL = {"model.backbone": "tiny", "train.epochs": 2, "train.batch_size": 64}
+SMALL = {"model.backbone": "tiny", "train.epochs": 2, "train.batch_size": 64, "eval.report": False}
 NO_VERIFIER = {"verifier.enabled": False}
 CLASSES_ONLY = NO_VERIFIER | {
     f"heads.{name}.weight": 0.0 for name in ("max_speed", "displacement", "doors", "seats", "type")
@@ -72,7 +72,7 @@ def photos(sample):
 @pytest.fixture(scope="session")
 def run(tmp_path_factory):
     """A finished run on the drawn sample, with every head and a verifier."""
-    config = small(changes={"train.epochs": 20, "train.learning_rate": 0.03})
+    config = small(changes={"train.epochs": 20, "train.learning_rate": 0.03, "eval.report": True})
     return carjax.train(config, tmp_path_factory.mktemp("run"))
 
 

@@ -4,8 +4,8 @@ import json
 from argparse import Namespace
 
 from carjax.cli.configs import config_of
-from carjax.cli.printing import print_table, printable
-from carjax.report.tables import Table
+from carjax.cli.printing import print_table
+from carjax.report.tables import Table, printable
 
 EXAMPLES_SHOWN = 10
 

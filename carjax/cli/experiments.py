@@ -34,6 +34,12 @@ def evaluate(arguments: Namespace) -> None:
         print_run(run)
 
 
+def report(arguments: Namespace) -> None:
+    if (arguments.run / "sweep.csv").exists():
+        raise CarjaxError(f"{arguments.run} is a sweep. Launch it again to write its report anew.")
+    print(f"Wrote {carjax.Report(arguments.run, arguments.root).write()}")
+
+
 def _sweep(arguments: Namespace) -> int:
     config = config_of(arguments)
     points: list[Point] = [{}]

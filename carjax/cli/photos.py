@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from carjax.cli.printing import print_table, printable
+from carjax.cli.printing import print_table
 from carjax.cli.records import Record, print_csv, print_json, print_tables
 from carjax.config.defaults import DEFAULT_DETECTOR, DEFAULT_MARGIN
 from carjax.errors import CarjaxError
@@ -20,7 +20,7 @@ from carjax.inference.saved import SavedModel
 from carjax.models.network import Network, Variables
 from carjax.models.pretrained import load_backbone
 from carjax.progress import progress_bar
-from carjax.report.tables import Table
+from carjax.report.tables import Table, printable
 from carjax.storage import fingerprint, written_whole
 
 

@@ -34,8 +34,3 @@ def print_run(run: "Run") -> None:
     if notice := run.dataset.get("notice"):
         print(notice)
     print(f"The results are in {run.workdir}")
-
-
-def printable(text: str) -> str:
-    """A file's name may hold characters that would steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

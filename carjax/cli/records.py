@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from carjax.cli.printing import print_table, printable
+from carjax.cli.printing import print_table
 from carjax.data.table import BOX, LEVELS
-from carjax.report.tables import Table, as_text
+from carjax.report.tables import Table, as_text, printable
 
 Record = dict[str, Any]
 

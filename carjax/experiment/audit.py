@@ -1,7 +1,5 @@
 """`carjax audit`: a look at the data before any training."""
 
-import base64
-import io
 import itertools
 import os
 from pathlib import Path
@@ -23,6 +21,8 @@ from carjax.data.table import TRAIN, VAL, Dataset
 from carjax.errors import CarjaxError
 from carjax.progress import show_progress
 from carjax.report.page import write_page
+from carjax.report.pictures import jpeg
+from carjax.report.sheet import Card, Sheet
 from carjax.report.tables import write_csv
 
 ON_THE_SHEET, THUMBNAIL_SIZE = 240, 192
@@ -69,17 +69,17 @@ def _write_suspects(
     features = cached_features(backbone, weights, config.data.margin, table, passes)
     ranked = rank_suspects(table, features[np.arange(len(table))], config.seed)
     crops = Photos(table, Cropper(THUMBNAIL_SIZE, config.data.margin, "bicubic"))
-    thumbnails = [_jpeg(crop) for crop in crops[ranked["row"].head(ON_THE_SHEET).to_numpy()]]
+    thumbnails = crops[ranked["row"].head(ON_THE_SHEET).to_numpy()]
     ranked = ranked.drop("row").with_columns(pl.col("image").str.strip_prefix(f"{dataset.root}/"))
     write_csv(file, ranked.with_columns(exclude=None))
-    shown = ranked.head(ON_THE_SHEET).with_columns(thumbnail=pl.Series(thumbnails)).to_dicts()
-    sheet = file.with_suffix(".html")
-    write_page(
-        sheet, "suspects.html", suspects=shown, total=len(ranked), table=file.name, tables=[]
-    )
-    return {"table": str(file), "contact_sheet": str(sheet)}
+    cards = list(map(_card, thumbnails, ranked.iter_rows(named=True)))
+    sheet = Sheet("The most doubtful", f"{len(cards)} of {len(ranked):,} training photos.", cards)
+    write_page(file.with_suffix(".html"), "suspects.html", sheet=sheet, table=file.name)
+    return {"table": str(file), "contact_sheet": str(file.with_suffix(".html"))}
 
 
-def _jpeg(pixels: np.ndarray) -> str:
-    Image.fromarray(pixels).save(content := io.BytesIO(), "JPEG")
-    return base64.b64encode(content.getvalue()).decode()
+def _card(pixels: np.ndarray, suspect: dict[str, Any]) -> Card:
+    label, suggested = suspect["label"], suspect["suggested"]
+    reason = suspect["reason"] + f"; nearest to {suggested}" * (suggested != label)
+    heading = f"{suspect['rank']}. {label}"
+    return Card([jpeg(Image.fromarray(pixels))], heading, [reason, suspect["image"]])

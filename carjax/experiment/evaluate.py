@@ -19,8 +19,9 @@ from carjax.evaluation.loop import Passes
 from carjax.evaluation.roles import Roles
 from carjax.evaluation.verification import Verification
 from carjax.experiment.boxes import load_photos
+from carjax.experiment.outcome import Outcome
 from carjax.experiment.part_examiner import PartExaminer
-from carjax.experiment.results import Outcome, describe_data, plan_verification, write_results
+from carjax.experiment.results import describe_data, plan_verification, write_results
 from carjax.experiment.run_folder import (
     METRICS,
     TRAINED_PHOTOS,

@@ -16,7 +16,7 @@ from carjax.data.part_boxes import box_array
 from carjax.data.table import BOX, TEST, Dataset
 from carjax.devices import on_any_host
 from carjax.evaluation.loop import Passes
-from carjax.experiment.results import Located, Outcome
+from carjax.experiment.outcome import Located, Outcome
 from carjax.experiment.trainer import Prefix
 from carjax.feature_store import FeatureStore, keys_of
 from carjax.inference.saved import SavedModel
@@ -114,8 +114,7 @@ class PartExaminer:
             stages, model.parts, prefix.inputs, described, given_box, key
         )
         at = np.searchsorted(described, tested)
-        truth = self.truth[tested] if len(self.dataset.parts) else None
-        located = Located(tested, layouts.boxes[at], layouts.scores[at], truth)
+        located = Located(tested, layouts.boxes[at], layouts.scores[at], self.truth[tested])
         return Outcome(model, metrics, located=located), features
 
     def _describe(

@@ -19,8 +19,8 @@ from carjax.devices import Devices
 from carjax.errors import CarjaxError
 from carjax.evaluation.loop import Passes
 from carjax.evaluation.roles import Roles
+from carjax.experiment.outcome import Outcome
 from carjax.experiment.part_examiner import PartExaminer
-from carjax.experiment.results import Outcome
 from carjax.experiment.trainer import Prefix, augmentation_of, train_and_test
 from carjax.inference.saved import SavedModel
 from carjax.models.backbone import Weights

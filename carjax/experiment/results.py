@@ -1,7 +1,6 @@
 """What a run says about its data, and the files of results that it leaves."""
 
 import logging
-from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,46 +10,20 @@ import numpy as np
 import polars as pl
 from ml_collections import ConfigDict
 
+from carjax.data.part_boxes import photo_extents
 from carjax.data.sources import SYNTHETIC_NOTICE, stanford
-from carjax.data.table import LEVELS, TEST, TRAIN, VAL, Dataset, in_split
-from carjax.evaluation.examiner import TestResults
+from carjax.data.table import BOX, LEVELS, TEST, TRAIN, VAL, Dataset
 from carjax.evaluation.verification import NoVerifier, Verification
+from carjax.experiment.evidence import gather_evidence
+from carjax.experiment.outcome import Outcome
 from carjax.experiment.run_folder import METRICS
-from carjax.inference.saved import SavedModel
 from carjax.models.network import Network
 from carjax.models.sizes import parameter_count
-from carjax.report.page import write_report
+from carjax.report.evidence import Evidence
 from carjax.report.tables import write_csv
 from carjax.storage import write_json, written_whole
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Located:
-    """The object and parts of the table's `rows`: [row, kind, ...] in shares, NaN if absent."""
-
-    rows: np.ndarray
-    boxes: np.ndarray
-    scores: np.ndarray
-    truth: np.ndarray | None
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """All that a job has found. `notes` has those of each of its training loops."""
-
-    model: SavedModel
-    scores: dict[str, float]
-    results: TestResults | None = None
-    notes: list[dict[str, Any]] = field(default_factory=list)
-    located: Located | None = None
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        """The test figures, and those of each loop's last validation."""
-        last = [notes["history"][-1] for notes in self.notes if notes["history"]]
-        return {k: v for entry in last for k, v in entry.items() if "/" in k} | self.scores
 
 
 def describe_data(dataset: Dataset) -> None:
@@ -101,33 +74,42 @@ def write_results(
     if results and results.verification:
         summary["verifier"] = {"pca_size": int(results.verification.pca_size)}
     test = dataset.rows(TEST)
-    if results and dataset.name == stanford.NAME and len(test) and not test["model"].count():
-        _write_submission(
-            workdir / "submission.txt", dataset, _predictions(dataset, network, results)
-        )
-    if not lean and results:
-        write_csv(workdir / "predictions.csv", _predictions(dataset, network, results).drop("id"))
-        write_report(workdir / "report.html", summary)
+    submits = results and dataset.name == stanford.NAME and len(test) and not test["model"].count()
+    if submits or not lean:
+        evidence = gather_evidence(dataset, outcome, config)
+        predictions = _predictions(dataset, network, evidence)
+    if submits:
+        _write_submission(workdir / "submission.txt", dataset, predictions)
+    if not lean:
+        write_csv(workdir / "predictions.csv", predictions.drop("id"))
+        evidence.save(workdir)
+        if config.eval.report:
+            from carjax.experiment.report import Report  # Sweeps do without Matplotlib's start.
+
+            log.info("Writing the report.")
+            Report(workdir, summary=summary, model=model).write()
     write_json(workdir / METRICS, summary)
 
 
-def _predictions(dataset: Dataset, network: Network, results: TestResults) -> pl.DataFrame:
-    """A row for each test photo, with each label beside what was predicted for it."""
-    table = dataset.table[results.rows].with_row_index("place").filter(in_split(TEST))
-    columns = [table["id"], table["image"].str.strip_prefix(f"{dataset.root}/")]
-    for name, head in network.heads.items():
-        answers = [
-            head.describe(jax.tree.map(lambda array, n=place: array[n], results.predictions[name]))
-            for place in table["place"]
-        ]
-        for label in head.answer_names:
-            columns += [table[label]] if label in table.columns else []
-            given = [answer.get(label, {}) for answer in answers]
-            predicted = [answer.get("label", answer.get("value")) for answer in given]
-            columns.append(pl.Series(f"predicted_{label}", predicted))
+def _predictions(dataset: Dataset, network: Network, evidence: Evidence) -> pl.DataFrame:
+    """A row for each test photo: each label beside what was predicted for it, and any parts."""
+    table, tested = dataset.rows(TEST), pl.col("row") < len(dataset.rows(TEST))
+    columns = [table["id"], evidence.photos["image"].head(len(table))]
+    for head in network.heads.values():
+        for name in head.answer_names:
+            answers = evidence.answers.filter(tested, name=name)
+            columns += [table[name]] if name in table.columns else []
+            predicted = answers["value" if answers["value"].count() else "label"]
+            columns.append(predicted.alias(f"predicted_{name}"))
             if head.has_logits:
-                probabilities = [answer.get("probability") for answer in given]
-                columns.append(pl.Series(f"{label}_probability", probabilities))
+                columns.append(answers["probability"].alias(f"{name}_probability"))
+    extents = photo_extents(dataset.with_table(table)) if len(evidence.parts) else None
+    for (name,), found in evidence.parts.group_by("name", maintain_order=True):
+        boxes = (found.select(BOX).to_numpy() * extents).round(1)
+        columns += [
+            pl.Series(f"{name}_{e}", v, nan_to_null=True) for e, v in zip(BOX, boxes.T, strict=True)
+        ]
+        columns.append(found["score"].round(4).alias(f"{name}_score"))
     return pl.DataFrame(columns)
 
 

@@ -12,11 +12,23 @@ from ml_collections import ConfigDict
 from carjax.config.overrides import flattened
 from carjax.devices import on_lead
 from carjax.errors import CarjaxError
+from carjax.report.page import fragment
+from carjax.report.tables import result_tables
 from carjax.storage import fingerprint, read_json, remove_drafts, write_json
 
 CONFIG, IDENTITY, METRICS = "config.json", "identity.json", "metrics.json"
 TRAINED_PHOTOS = "trained_photos.npy"  # Their digests, so that no later test includes them.
-OUTPUTS = (CONFIG, METRICS, "model", "checkpoints", "predictions.csv", "report.html")
+REPORT = "report.html"
+OUTPUTS = (
+    CONFIG,
+    METRICS,
+    REPORT,
+    "model",
+    "checkpoints",
+    "predictions.csv",
+    "evidence",
+    "figures",
+)
 # What these name is compared by its content instead.
 PATH_FIELDS = ("data.root", "data.split_lists", "data.exclude", "model.backbone", "init_from")
 # These change how the work is done, and not its result.
@@ -40,6 +52,9 @@ class Run:
 
     def __fspath__(self) -> str:
         return str(self.workdir)
+
+    def _repr_html_(self) -> str:
+        return fragment("tables", result_tables(self.metrics))
 
 
 def default_workdir(config: ConfigDict, *suffixes: str) -> Path:

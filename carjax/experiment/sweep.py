@@ -23,7 +23,14 @@ from carjax.errors import CarjaxError
 from carjax.experiment.run_folder import METRICS, Run, default_workdir
 from carjax.experiment.train import train
 from carjax.progress import show_progress
-from carjax.report.sweep import Row, summarize, write_sweep_report
+from carjax.report.sweep import (
+    Row,
+    plot_sweep,
+    plotted_metric,
+    summarize,
+    sweep_table,
+    write_sweep_report,
+)
 from carjax.storage import fingerprint, read_json
 
 log = logging.getLogger(__name__)
@@ -44,6 +51,16 @@ class Sweep:
     table: pl.DataFrame
     rank_by: str | None
     failures: dict[str, str]
+
+    def plot(self, metric: str | None = None) -> Any:
+        """A Matplotlib figure of a metric and its test twin. By default, of the ranking one."""
+        metric = plotted_metric(self.table, metric or self.rank_by)
+        if metric is None or metric not in self.table.columns:
+            raise CarjaxError(f"No point has {metric or 'a top-1'}. `table` shows the metrics.")
+        return plot_sweep(self.table, metric)
+
+    def _repr_html_(self) -> str | None:
+        return sweep_table(self.table, self.rank_by)._repr_html_() if len(self.table) else None
 
 
 def named_sweep(

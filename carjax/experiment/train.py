@@ -19,8 +19,9 @@ from carjax.devices import on_lead
 from carjax.errors import CarjaxError
 from carjax.experiment.boxes import load_photos
 from carjax.experiment.evaluate import evaluate
+from carjax.experiment.outcome import Outcome
 from carjax.experiment.parts import PartJob, plan_parts
-from carjax.experiment.results import Outcome, describe_data, write_results
+from carjax.experiment.results import describe_data, write_results
 from carjax.experiment.run_folder import (
     METRICS,
     TRAINED_PHOTOS,

@@ -20,7 +20,8 @@ from carjax.evaluation.examiner import Calibration, Examiner
 from carjax.evaluation.loop import Passes
 from carjax.evaluation.roles import Role, Roles
 from carjax.evaluation.verification import Verification
-from carjax.experiment.results import Outcome, plan_verification
+from carjax.experiment.outcome import Outcome
+from carjax.experiment.results import plan_verification
 from carjax.inference.saved import SavedModel
 from carjax.models.backbone import Backbone, Weights
 from carjax.models.network import Network, Variables, unit_length

@@ -1,15 +1,21 @@
-"""Self-contained HTML pages."""
+"""Self-contained HTML pages, and pieces of them for notebooks."""
 
+import base64
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from carjax.report.tables import result_tables
 from carjax.storage import written_whole
 
 TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("carjax.report"), autoescape=True, undefined=jinja2.StrictUndefined
+    loader=jinja2.PackageLoader("carjax.report"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+)
+TEMPLATES.filters["inline"] = lambda content, kind: (
+    f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 )
 
 
@@ -18,6 +24,6 @@ def write_page(path: Path, template: str, **values: Any) -> None:
         draft.write_text(TEMPLATES.get_template(template).render(**values), "utf-8")
 
 
-def write_report(path: Path, summary: dict[str, Any]) -> None:
-    """`summary` is what metrics.json holds."""
-    write_page(path, "run.html", run=summary, tables=result_tables(summary["metrics"]))
+def fragment(macro: str, shown: Any) -> str:
+    """One of pieces.html's macros, with the style that it needs."""
+    return TEMPLATES.get_template("fragment.html").render(macro=macro, shown=shown)

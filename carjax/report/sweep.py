@@ -1,6 +1,5 @@
 """A sweep's one table, its plot and its page."""
 
-import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +10,11 @@ import polars as pl
 
 from carjax.errors import CarjaxError
 from carjax.report.page import write_page
-from carjax.report.tables import Table, write_csv
+from carjax.report.tables import Table, printable, write_csv
 from carjax.storage import written_whole
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from carjax.report.plot import Plot
 
 SPREAD = "/std"
 # The first of these that differs between the points ranks them.
@@ -29,8 +28,9 @@ HEADLINES = (
     "val/verification/hard/svm/eer",
     "val/attributes/max_speed/mae",
     "val/attributes/type/accuracy",
+    "val/parts/neighbors/pcp",
 )
-LOWER_IS_BETTER = ("eer", "mae", "ece")
+LOWER_IS_BETTER = ("eer", "mae", "ece", "false_detections")
 MOST_SHOWN = 3
 
 
@@ -83,50 +83,38 @@ def sweep_table(table: pl.DataFrame, rank_by: str | None) -> Table:
     return Table(f"Ranked by {rank_by}" if rank_by else "Points", _fields(table) + headings, rows)
 
 
-def plot_sweep(table: pl.DataFrame, metric: str) -> "Figure":
+def plot_sweep(table: pl.DataFrame, metric: str) -> "Plot":
     """Against the backbone's size or the swept number where there is one, or else by name."""
-    from matplotlib.figure import Figure
+    from carjax.report.plot import plotting  # Matplotlib is slow to start.
 
     fields = _fields(table)
-    names = [", ".join(row) for row in table.select(fields).iter_rows()]
+    names = [printable(", ".join(row)) for row in table.select(fields).iter_rows()]
     numbers = table[fields[0]].cast(pl.Float64, strict=False)
     by_size = fields == ["model.backbone"] and table["parameters"].n_unique() > 1
-    by_number = len(fields) == 1 and not numbers.null_count()
-    figure = Figure(
-        (8, 5 if by_size or by_number else 1.5 + 0.35 * len(table)), layout="constrained"
-    )
-    axes = figure.subplots()
+    by_name = not by_size and (len(fields) > 1 or numbers.null_count())
     places = (table["parameters"] if by_size else numbers).to_numpy()
-    for name in (
-        name for name in dict.fromkeys([metric, _test_twin(metric)]) if name in table.columns
-    ):
-        means, spreads = table[name].to_numpy(), table[name + SPREAD].fill_null(0).to_numpy()
-        if by_size or by_number:
-            axes.errorbar(places, means, spreads, fmt="o", capsize=3, label=name)
+    size = (7, min(1.5 + 0.3 * len(table), 100) if by_name else 4.5)
+    with plotting(", ".join(fields), size) as (plot, axes):
+        for name in filter(table.columns.__contains__, dict.fromkeys([metric, _test_twin(metric)])):
+            means, spreads = table[name].to_numpy(), table[name + SPREAD].fill_null(0).to_numpy()
+            points = (means, -np.arange(len(table)), None) if by_name else (places, means)
+            axes.errorbar(*points, spreads, fmt="o", capsize=3, label=name)
+        if by_name:
+            axes.set_yticks(-np.arange(len(table)), names)
         else:
-            axes.errorbar(
-                means, -np.arange(len(table)), xerr=spreads, fmt="o", capsize=3, label=name
-            )
-    if by_size or by_number:
-        axes.set_xscale(
-            "log" if places.min() > 0 and places.max() > 10 * places.min() else "linear"
-        )
-        axes.set_xlabel("parameters" if by_size else fields[0])
+            if places.min() > 0 and places.max() > 10 * places.min():
+                axes.set_xscale("log")
+                axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
+            axes.set_xlabel("parameters" if by_size else fields[0])
         for name, place, mean in zip(names if by_size else (), places, table[metric], strict=False):
-            axes.annotate(
-                name,
-                (place, mean),
-                (4, 4),
-                textcoords="offset points",
-                fontsize=8,
-                parse_math=False,
-            )
-    else:
-        axes.set_yticks(-np.arange(len(table)), names, parse_math=False)
-        axes.set_title(", ".join(fields), fontsize=9, loc="left", wrap=True)
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside lower center", fontsize=8, frameon=False)
-    return figure
+            axes.annotate(name, (place, mean), (4, 4), textcoords="offset points", fontsize=8)
+        axes.grid(alpha=0.3)
+        plot.legend(loc="outside lower center")
+    return plot
+
+
+def plotted_metric(table: pl.DataFrame, rank_by: str | None) -> str | None:
+    return rank_by or next((m for m in table.columns if m.endswith("/top1")), None)
 
 
 def write_sweep_report(
@@ -137,20 +125,15 @@ def write_sweep_report(
     notice: str | None,
 ) -> None:
     write_csv(folder / "sweep.csv", table)
-    plot = None
-    if metric := rank_by or next((m for m in table.columns if m.endswith("/top1")), None):
-        with written_whole(folder / "sweep.png") as draft:
-            plot_sweep(table, metric).savefig(draft, format="png", dpi=120)
-            plot = base64.b64encode(draft.read_bytes()).decode()
-    tables = [sweep_table(table, rank_by)]
-    write_page(
-        folder / "report.html",
-        "sweep.html",
-        tables=tables,
-        plot=plot,
-        failures=failures,
-        notice=notice,
-    )
+    svg = None
+    if metric := plotted_metric(table, rank_by):
+        plot = plot_sweep(table, metric)
+        for suffix in ("png", "pdf"):
+            with written_whole(folder / f"sweep.{suffix}") as draft:
+                draft.write_bytes(plot.rendered(suffix))
+        svg = plot.rendered("svg")
+    shown = {"table": sweep_table(table, rank_by), "plot": svg}
+    write_page(folder / "report.html", "sweep.html", failures=failures, notice=notice, **shown)
 
 
 def _headlines(table: pl.DataFrame) -> list[str]:
@@ -160,7 +143,8 @@ def _headlines(table: pl.DataFrame) -> list[str]:
 
 def _test_twin(name: str) -> str:
     rest = name.removeprefix("val/")
-    return rest if rest.startswith(("verification/", "attributes/", "test/")) else f"test/{rest}"
+    tasks = ("verification/", "attributes/", "parts/", "without_parts/", "test/")
+    return rest if rest.startswith(tasks) else f"test/{rest}"
 
 
 def _fields(table: pl.DataFrame) -> list[str]:

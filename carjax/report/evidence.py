@@ -1,0 +1,95 @@
+"""A run's `evidence/` folder: the test results photo by photo, from which the report is drawn."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+
+from carjax.data.table import BOX
+from carjax.errors import CarjaxError
+from carjax.storage import read_json, remove, write_json, written_whole
+
+FOLDER = "evidence"
+TRUE_BOX = tuple(f"true_{edge}" for edge in BOX)
+SCHEMAS: dict[str, dict[str, Any]] = {
+    # One for each answer about each photo. `score` is 1 if right, or the size of the error.
+    "answers": {
+        "row": pl.Int64,
+        **dict.fromkeys(("name", "truth", "predicted", "label"), pl.String),
+        **dict.fromkeys(("probability", "true_value", "value", "score"), pl.Float64),
+        "attribute": pl.Boolean,
+        "runners_up": pl.List(pl.Struct({"label": pl.String, "probability": pl.Float64})),
+    },
+    "pairs": {
+        "difficulty": pl.String,
+        **dict.fromkeys(("first", "second"), pl.Int64),
+        **dict.fromkeys(("same", "accepted"), pl.Boolean),
+        "llr": pl.Float64,
+    },
+    "roc": {
+        **dict.fromkeys(("difficulty", "method"), pl.String),
+        **dict.fromkeys(("false_accepts", "true_accepts"), pl.Float64),
+    },
+    # Boxes are in shares of the photo, and null for a part that is absent.
+    "parts": {
+        "row": pl.Int64,
+        "name": pl.String,
+        **dict.fromkeys(("main", "correct"), pl.Boolean),
+        **dict.fromkeys((*BOX, "score", *TRUE_BOX), pl.Float64),
+    },
+}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The tables refer to `photos` by `row`. The first `photos` have a row of `embeddings` each."""
+
+    about: dict[str, Any]
+    photos: pl.DataFrame
+    answers: pl.DataFrame
+    pairs: pl.DataFrame
+    roc: pl.DataFrame
+    parts: pl.DataFrame
+    embeddings: np.ndarray = field(repr=False)
+
+    def save(self, run: Path) -> None:
+        remove(run / FOLDER)
+        with written_whole(run / FOLDER) as draft:
+            write_json(draft / "about.json", self.about)
+            np.save(draft / "embeddings.npy", self.embeddings.astype(np.float16))
+            for name in ("photos", *SCHEMAS):
+                getattr(self, name).write_parquet(draft / f"{name}.parquet")
+
+    @classmethod
+    def load(cls, run: Path) -> Self:
+        folder = run / FOLDER
+        if not folder.is_dir():
+            raise CarjaxError(
+                f"{run} has no {FOLDER}/ to report from. A sweep's points keep none: train that"
+                " point as a run of its own."
+            )
+        try:
+            tables = {
+                n: pl.read_parquet(folder / f"{n}.parquet", glob=False)
+                for n in ("photos", *SCHEMAS)
+            }
+            embeddings = np.load(folder / "embeddings.npy").astype(np.float32)
+        except (pl.exceptions.PolarsError, ValueError, EOFError) as error:
+            raise CarjaxError(f"{folder} is damaged: {error}") from error
+        return cls(read_json(folder / "about.json"), embeddings=embeddings, **tables)
+
+    @property
+    def finest(self) -> str | None:
+        """The name of the classifier's most exact answer, among those with labels if any has."""
+        answers = self.answers.remove("attribute")
+        scored = answers.drop_nulls("score")
+        names = (scored if len(scored) else answers)["name"].unique(maintain_order=True).to_list()
+        return next((n for n in ("year", "model", "make") if n in names), next(iter(names), None))
+
+    def answers_to(self, name: str | None) -> pl.DataFrame:
+        """With each photo's make, model and viewpoint beside its answer."""
+        about = self.photos.select("row", "make", "car", "viewpoint")
+        chosen = self.answers.filter(pl.col("name").eq_missing(name))
+        return chosen.join(about, "row", maintain_order="left")

@@ -1,0 +1,63 @@
+"""A sheet of captioned photos, for the page, a notebook or a file."""
+
+import io
+import textwrap
+from dataclasses import dataclass, field
+
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from carjax.report.page import fragment
+from carjax.report.pictures import SIDE, jpeg
+
+ACROSS, GAP, LINE = 4, 12, 16
+
+
+@dataclass(frozen=True)
+class Card:
+    """`bars` are labels with their probabilities. `right` marks the heading as right or wrong."""
+
+    pictures: list[bytes]
+    heading: str
+    lines: list[str] = field(default_factory=list)
+    bars: list[tuple[str, float]] = field(default_factory=list)
+    right: bool | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Sheet:
+    title: str
+    note: str
+    cards: list[Card]
+    wide: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.cards)
+
+    def _repr_html_(self) -> str:
+        return fragment("sheet", self)
+
+    def jpeg(self) -> bytes:
+        width = max(len(card.pictures) for card in self.cards) * SIDE * (1 + self.wide)
+        across = min(max(ACROSS * SIDE // width, 1 + self.wide), len(self.cards))
+        drawn = [_drawn(card, width) for card in self.cards]
+        height = max(card.height for card in drawn) + GAP
+        size = across * (width + GAP), -(-len(drawn) // across) * height
+        sheet = Image.new("RGB", size, "white")
+        for n, card in enumerate(drawn):
+            sheet.paste(card, (n % across * (width + GAP), n // across * height))
+        return jpeg(sheet)
+
+
+def _drawn(card: Card, width: int) -> Image.Image:
+    side = width // len(card.pictures)
+    photos = [ImageOps.contain(Image.open(io.BytesIO(p)), (side, side)) for p in card.pictures]
+    texts = card.heading, *card.lines, *(f"{share:.0%} {label}" for label, share in card.bars)
+    lines = [line for text in texts for line in textwrap.wrap(text, width // 7, max_lines=2)]
+    top = max(photo.height for photo in photos) + 2
+    drawn = Image.new("RGB", (width, top + LINE * len(lines)), "white")
+    for n, photo in enumerate(photos):
+        drawn.paste(photo, (n * side, 0))
+    pen, font = ImageDraw.Draw(drawn), ImageFont.load_default(13)
+    for n, line in enumerate(lines):
+        pen.text((0, top + n * LINE), line, "black", font)
+    return drawn

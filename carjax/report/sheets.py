@@ -1,0 +1,194 @@
+"""Chooses the photos that the report shows, and captions them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import polars as pl
+from matplotlib import colormaps
+from PIL import Image
+
+from carjax.data.table import BOX
+from carjax.errors import CarjaxError
+from carjax.parts.drawing import draw_parts
+from carjax.report.evidence import Evidence
+from carjax.report.pictures import SIDE, Pictures
+from carjax.report.sheet import Card, Sheet
+from carjax.report.tables import in_order
+
+WRONG = pl.col("score") == 0
+NEURONS, PHOTOS_A_NEURON = 4, 5
+# From a photo's file and box to a small map of where the evidence for its answer lies.
+Explainer = Callable[[bytes, Any], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Sheets:
+    evidence: Evidence
+    pictures: Pictures
+
+    def confusions(self, count: int) -> Sheet:
+        answers = self._answers().drop_nulls(["truth", "predicted"])
+        typical = answers.sort("score", "probability").group_by("truth").last()
+        mistakes = answers.filter(WRONG).sort("probability", descending=True, maintain_order=True)
+        pairs = mistakes.group_by("truth", "predicted", maintain_order=True).agg(
+            pl.first("row"), pl.len()
+        )
+        commonest = pairs.sort("len", descending=True, maintain_order=True).head(count)
+        totals = dict(answers["truth"].value_counts().iter_rows())
+        cards = [
+            Card(
+                [self.pictures.of(r) for r in (row, *typical.filter(truth=predicted)["row"])],
+                truth,
+                [f"taken for {predicted}", f"in {times} of its {totals[truth]} photos"],
+            )
+            for truth, predicted, row, times in commonest.iter_rows()
+        ]
+        note = "On the left a photo that was mistaken, and on the right one of the other class."
+        return Sheet("The most confused pairs", note, cards)
+
+    def mistakes(self, count: int) -> Sheet:
+        worst = (
+            self._answers()
+            .filter(WRONG)
+            .sort("probability", "row", descending=True, nulls_last=True)
+        )
+        cards = [
+            Card(
+                [self.pictures.of(answer["row"])],
+                answer["truth"],
+                [self._file_name(answer["row"])],
+                _ranking(answer)[:1],
+            )
+            for answer in worst.head(count).iter_rows(named=True)
+        ]
+        note = "The wrong answers of the highest probability. Some may be errors in the labels."
+        return Sheet("The worst mistakes", note, cards)
+
+    def top5(self, count: int) -> Sheet:
+        cards = [
+            Card([self.pictures.of(a["row"])], self._heading(a), [], _ranking(a), _is_right(a))
+            for a in _some(self._answers(), count)
+        ]
+        return Sheet("Top-5 predictions", "Test photos drawn at random, under their labels.", cards)
+
+    def attributes(self, count: int) -> Sheet:
+        answers = self.evidence.answers.filter("attribute").drop_nulls("score")
+        cards = []
+        for photo in _some(answers.select("row").unique().sort("row"), count):
+            lines = [
+                f"{a['name'].replace('_', ' ')}: {_shown(a['label'], a['value'])}"
+                f" ({_shown(a['truth'], a['true_value'])})"
+                for a in answers.filter(row=photo["row"]).iter_rows(named=True)
+            ]
+            cards.append(Card([self.pictures.of(photo["row"])], self._car(photo["row"]), lines))
+        return Sheet("Attributes of some photos", "The truth is in brackets.", cards)
+
+    def pairs(self) -> Sheet:
+        cards = []
+        for difficulty in in_order(self.evidence.pairs["difficulty"].unique()):
+            for same in (True, False):
+                pairs = self.evidence.pairs.filter(difficulty=difficulty, same=same)
+                ranked = pairs.sort("llr", descending=not same, maintain_order=True)
+                for kind, place in (("typical", len(ranked) // 2), ("worst", 0)):
+                    _, first, second, _, accepted, llr = ranked.row(place)
+                    names = " and ".join(dict.fromkeys(map(self._car, (first, second))))
+                    verdict = f"called {'the same' if accepted else 'different'}, at {llr:.1f}"
+                    title = f"{difficulty}: the {kind} pair of {'one model' if same else 'two'}"
+                    photos = [self.pictures.of(first), self.pictures.of(second)]
+                    cards.append(Card(photos, title, [names, verdict], right=accepted == same))
+        return Sheet("Example pairs", "With Joint Bayesian's log-likelihood ratios.", cards)
+
+    def neurons(self, numbers: Sequence[int] | None) -> Sheet:
+        features, note = self.evidence.embeddings, "Each row is one of the pooled features."
+        if not len(features):
+            numbers = []
+        elif numbers is None:
+            numbers = np.argsort(-features.var(0), kind="stable")[:NEURONS].tolist()
+            note += " These vary the most over the test photos."
+        cards = []
+        for number in numbers:
+            if number not in range(features.shape[1]):
+                raise CarjaxError(f"Neurons are from 0 to {features.shape[1] - 1}, not {number}.")
+            rows = np.argsort(-features[:, number], kind="stable")[:PHOTOS_A_NEURON].tolist()
+            names = "; ".join(dict.fromkeys(map(self._car, rows)))
+            cards.append(Card(list(map(self.pictures.of, rows)), f"neuron {number}", [names]))
+        return Sheet("The photos that most excite a neuron", note, cards)
+
+    def attention(self, count: int, explain: Explainer | None) -> Sheet:
+        def overlaid(row: int) -> Image.Image:
+            assert explain is not None
+            return _with_heat(self.pictures.crop(row), explain(*self.pictures.source(row)))
+
+        cards = []
+        for answer in _some(self._answers(), count):
+            row, name = answer["row"], f"attention {answer['row']}"
+            if explain or name in self.pictures.kept:
+                photos = [self.pictures.of(row), self.pictures.made(name, partial(overlaid, row))]
+                cards.append(Card(photos, answer["predicted"] or "", right=_is_right(answer)))
+        note = (
+            "Bright regions raise the answer's score: a late map's features times their gradient."
+        )
+        return Sheet("Where the model looked", note, cards)
+
+    def parts(self, count: int) -> Sheet:
+        def drawn(row: int, found: pl.DataFrame) -> Image.Image:
+            photo = self.pictures.crop(row, 2 * SIDE)
+            boxes = found.select(BOX).to_numpy() * (photo.size * 2)
+            named = zip(found["name"], boxes.tolist(), strict=True)
+            draw_parts(photo, [{"name": name, "box": box} for name, box in named])
+            return photo
+
+        parts, cards = self.evidence.parts, []
+        for photo in _some(parts.select("row").unique().sort("row"), count):
+            own = parts.filter(row=photo["row"])
+            found = own.filter(pl.col("main") | (pl.int_range(pl.len()) == 0)).drop_nulls("x1")
+            main, lines = own.filter("main"), []
+            if visible := main["true_x1"].count():
+                invented = len(main.filter(pl.col("true_x1").is_null()).drop_nulls("x1"))
+                lines = [f"{main['correct'].sum()} of {visible} found; {invented} false"]
+            picture = self.pictures.made(
+                f"parts {photo['row']}", partial(drawn, photo["row"], found)
+            )
+            cards.append(Card([picture], self._file_name(photo["row"]), lines))
+        note = "The object and its main parts, in test photos drawn at random."
+        return Sheet("Detected parts", note, cards, wide=True)
+
+    def _answers(self) -> pl.DataFrame:
+        return self.evidence.answers_to(self.evidence.finest)
+
+    def _heading(self, answer: dict[str, Any]) -> str:
+        return answer["truth"] or self._file_name(answer["row"])
+
+    def _car(self, row: int) -> str:
+        return self.evidence.photos["car"][row] or self._file_name(row)
+
+    def _file_name(self, row: int) -> str:
+        """Never a whole path, since the page is sent to other people."""
+        return PurePath(self.evidence.photos["image"][row]).name
+
+
+def _some(table: pl.DataFrame, count: int) -> list[dict[str, Any]]:
+    return table[np.random.default_rng(0).permutation(len(table))[:count]].to_dicts()
+
+
+def _ranking(answer: dict[str, Any]) -> list[tuple[str, float]]:
+    others = [(other["label"], other["probability"]) for other in answer["runners_up"] or []]
+    return [(answer["predicted"] or "no answer", answer["probability"] or 0), *others]
+
+
+def _is_right(answer: dict[str, Any]) -> bool | None:
+    return None if answer["score"] is None else bool(answer["score"])
+
+
+def _shown(label: str | None, value: float | None) -> str:
+    return str(label) if value is None else f"{float(f'{value:.3g}'):g}"
+
+
+def _with_heat(photo: Image.Image, heat: np.ndarray) -> Image.Image:
+    smooth = np.asarray(Image.fromarray(heat).resize(photo.size, Image.Resampling.BICUBIC))
+    colors = colormaps["inferno"](smooth / max(smooth.max(), 1e-12), bytes=True)[..., :3]
+    return Image.blend(photo.convert("L").convert("RGB"), Image.fromarray(colors), 0.6)
