@@ -14,9 +14,12 @@ _MODULES = {
     "grid": "experiment.sweep",
     "load": "inference.loading",
     "load_config": "config",
+    "load_table": "experiment.explore",
+    "override": "config",
     "register_backbone": "models.catalog",
     "register_head": "models.heads",
     "register_source": "data.sources",
+    "show": "experiment.explore",
     "sweep": "experiment.sweep",
     "train": "experiment.train",
 }

@@ -15,7 +15,10 @@ from carjax.models.catalog import BACKBONES
 
 CONFIGS = sorted(path.stem for path in SHIPPED.glob("*.py"))
 SWEEPS = [
-    (name, key[6:]) for name in CONFIGS for key in run_config_file(name) if key.startswith("sweep_")
+    (name, key[6:])
+    for name in CONFIGS
+    for key in run_config_file(name)
+    if key.startswith("sweep_") and name != "part_rcnn"
 ]
 
 
@@ -31,7 +34,7 @@ def shrunk(photos, sample, tmp_path_factory):
 @pytest.mark.parametrize(
     "name",
     [
-        *CONFIGS,
+        *(name for name in CONFIGS if name != "part_rcnn"),  # It has tests of its own.
         *(f"{name}:recipe=paper" for name in ("compcars", "color", "stanford_cars")),
         "stanford_cars:recipe=bottlenecks",
     ],

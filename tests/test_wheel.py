@@ -34,6 +34,7 @@ def test_an_installed_wheel_trains_outside_the_checkout(tmp_path):
         str(tmp_path)
     )
     assert (tmp_path / "site/carjax/inference/catalog.toml").exists()
-    command = [tmp_path / "site/bin/carjax", "train", "--config", "compcars", *flags(SMALL | QUICK)]
+    settings = SMALL | QUICK | {"eval.report": True}
+    command = [tmp_path / "site/bin/carjax", "train", "--config", "compcars", *flags(settings)]
     assert "top-1" in subprocess.check_output(command, **outside)
     assert len(list(tmp_path.glob("runs/compcars-*/report.html"))) == 1

@@ -84,7 +84,9 @@ def _answers(
     for head in network.heads.values():
         places = np.flatnonzero((role.classes | (role.attributes & head.attribute))[results.rows])
         arrays, structure = jax.tree.flatten(results.predictions[head.name])
-        answers = [head.describe(structure.unflatten([a[n] for a in arrays])) for n in places]
+        answers = [
+            head.describe(jax.tree.unflatten(structure, [a[n] for a in arrays])) for n in places
+        ]
         rows = results.rows[places]
         for name in head.answer_names:
             known = [scores[key][places] for s in SCORES if (key := f"{name}/{s}") in scores]
@@ -95,7 +97,7 @@ def _answers(
 
 def _answers_named(name: str, head: Head, answers: list[dict], table: pl.DataFrame) -> pl.DataFrame:
     path = LEVELS[: LEVELS.index(name) + 1] if name in LEVELS else (name,)
-    given = [
+    given: list[dict[str, Any]] = [
         answer[name] | {"predicted": class_name([answer.get(n, {}).get("label") for n in path])}
         if name in answer
         else {}

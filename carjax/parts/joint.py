@@ -1,6 +1,6 @@
 """Joint inference: the object box and part boxes whose detectors and geometry agree best."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,8 @@ PRIOR_EXPONENT = 0.1
 class Layout(NamedTuple):
     """For each kind, a box and its detector's score. An absent part's are NaN."""
 
-    boxes: jax.Array
-    scores: jax.Array
+    boxes: Any
+    scores: Any
 
 
 def log_constraint(

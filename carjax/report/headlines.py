@@ -71,7 +71,7 @@ def _pairs(evidence: Evidence) -> Iterator[Measure]:
     for difficulty in in_order(pairs["difficulty"].unique()):
         metric = f"verification/{difficulty}/joint_bayesian/accuracy"
         chosen = pairs.filter(difficulty=difficulty)
-        yield f"same model? {difficulty} pairs", metric, *_by_model(chosen, "pairs")
+        yield f"{difficulty} pairs, accuracy", metric, *_by_model(chosen, "pairs")
 
 
 def _by_model(scored: pl.DataFrame, noun: str) -> tuple[tuple[float, float], str]:

@@ -157,9 +157,10 @@ def feature_map(evidence: Evidence) -> Plot | None:
     if len(photos) < 3:
         return None
     places = classical_scaling(evidence.embeddings[photos["row"].to_numpy()])
-    title = f"Multi-dimensional scaling of {len(names)} classes' features"
-    with plotting(title, (SIZE[0], 4.8)) as (plot, axes):
-        dots = [axes.scatter(*places[(photos["name"] == name).to_numpy()].T, 12) for name in names]
+    title = "Multi-dimensional scaling of the features"
+    with plotting(title, (SIZE[0], 4.4)) as (plot, axes):
+        groups = (places[(photos["name"] == name).to_numpy()] for name in names)
+        dots = [axes.scatter(group[:, 0], group[:, 1], 12) for group in groups]
         axes.set(xticks=[], yticks=[])
         plot.legend(dots, map(short, names), loc="outside lower left", ncols=2, fontsize=6.5)
     return plot

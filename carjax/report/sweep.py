@@ -97,8 +97,10 @@ def plot_sweep(table: pl.DataFrame, metric: str) -> "Plot":
     with plotting(", ".join(fields), size) as (plot, axes):
         for name in filter(table.columns.__contains__, dict.fromkeys([metric, _test_twin(metric)])):
             means, spreads = table[name].to_numpy(), table[name + SPREAD].fill_null(0).to_numpy()
-            points = (means, -np.arange(len(table)), None) if by_name else (places, means)
-            axes.errorbar(*points, spreads, fmt="o", capsize=3, label=name)
+            x, y = (means, -np.arange(len(table))) if by_name else (places, means)
+            axes.errorbar(
+                x, y, fmt="o", capsize=3, label=name, **{"xerr" if by_name else "yerr": spreads}
+            )
         if by_name:
             axes.set_yticks(-np.arange(len(table)), names)
         else:

@@ -70,7 +70,8 @@ class PartUpdate(Update):
             detectors = self.finder.detectors.bind(
                 {"params": parameters["heads"][DETECTORS]}, rngs={"dropout": dropout_key}
             )
-            return detector_losses(detectors, *self._jittered(grid, targets, jitter_key), loss_key)
+            grid, truth, proposals = self._jittered(grid, targets, jitter_key)
+            return detector_losses(detectors, grid, truth, proposals, loss_key)
 
         keys = jax.random.split(key, len(features))
         losses = jax.tree.map(jnp.mean, jax.vmap(one_photo)(as_grid(features), targets, keys))

@@ -3,6 +3,7 @@
 import logging
 import re
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
@@ -17,8 +18,17 @@ log = logging.getLogger(__name__)
 
 WHOLE_OBJECT = ("car", "vehicle", "object")
 SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|test)")
-IMAGES = {"id": pl.String, "file_name": pl.String, "width": pl.Float64, "height": pl.Float64}
-ANNOTATIONS = {"image_id": pl.String, "category_id": pl.String, "bbox": pl.List(pl.Float64)}
+IMAGES: dict[str, Any] = {
+    "id": pl.String,
+    "file_name": pl.String,
+    "width": pl.Float64,
+    "height": pl.Float64,
+}
+ANNOTATIONS: dict[str, Any] = {
+    "image_id": pl.String,
+    "category_id": pl.String,
+    "bbox": pl.List(pl.Float64),
+}
 AREA = (pl.col("x2") - pl.col("x1")) * (pl.col("y2") - pl.col("y1"))
 
 

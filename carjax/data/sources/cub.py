@@ -64,7 +64,7 @@ def _part_boxes(root: Path, ids: pl.Series) -> pl.DataFrame:
     return boxes.select(*PART_COLUMNS).cast(pl.Schema(PART_COLUMNS)).sort("id", "name")
 
 
-def _read(path: Path, **columns: Any) -> pl.DataFrame:
+def _read(path: Path, /, **columns: Any) -> pl.DataFrame:
     rows = [line.split() for line in read_text(path).splitlines() if line.strip()]
     try:
         text = pl.DataFrame(rows, dict.fromkeys(columns, pl.String), orient="row")
