@@ -37,7 +37,7 @@ def _faces_of_parts(car: Mesh) -> dict[str, np.ndarray]:
 
     (x, y, _), (forward, _, upward) = car.centers.T, car.normals.T
     body, heights = car.layers == Layer.BODY, car.points[:, 2]
-    floor = np.minimum.reduceat(heights, car.starts)[body].min()
+    floor = np.minimum.reduceat(heights, car.starts)[colored(PAINT)].min()
     low = body & (np.maximum.reduceat(heights, car.starts) < floor + BUMPER_HEIGHT)
     parts = {"hood": body & colored(PAINT) & (upward > 0.5) & (x > x[colored(GLASS)].max())}
     for end, ahead, lamp in (("front", 1, HEADLIGHT), ("back", -1, TAILLIGHT)):
