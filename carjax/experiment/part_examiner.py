@@ -83,9 +83,8 @@ class PartExaminer:
         tallies = self._tally(priors, self._detect(stages, detectors, inputs, val), val)
         thresholds = scoring.best_thresholds(self.finder, tallies)
         metrics = scoring.part_metrics(self.finder, tallies, thresholds)
-        return PartWeights(detectors, priors, thresholds), {
-            f"val/{n}": v for n, v in metrics.items()
-        }
+        named = {f"val/{name}": value for name, value in metrics.items()}
+        return PartWeights(detectors, priors, thresholds), named
 
     def pixels(self) -> Prefix:
         return Prefix(

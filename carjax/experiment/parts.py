@@ -79,9 +79,7 @@ class PartJob:
             prefix = self.examiner.pixels()
         model = SavedModel(self.network, Variables(stages, {}, {}), 0.0, parts=weights)
         model = replace(model, finder=self.finder, why_no_verifier="it is part-based")
-        rows = (
-            self.roles.test.rows if not self.network.heads else np.arange(len(self.dataset.table))
-        )
+        rows = np.arange(len(self.dataset.table)) if self.network.heads else self.roles.test.rows
         outcome, features = self.examiner.examine(model, prefix, rows, self.config.parts.given_box)
         outcome = replace(outcome, notes=notes)
         return self._with_classifier(outcome, features) if self.network.heads else outcome

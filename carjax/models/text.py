@@ -13,13 +13,13 @@ from safetensors import safe_open
 
 from carjax.data.batches import padded_batches
 from carjax.feature_store import FeatureStore, keys_of
+from carjax.models import layers, precision
 from carjax.models.backbone import Backbone
-from carjax.models.families import transformer
+from carjax.models.families import siglip, transformer
 from carjax.models.families.siglip import BLOCK_NAMES, Siglip
 from carjax.models.hub import WEIGHTS_FILE, fetch
 from carjax.models.layers import Linear, layer_norm
 from carjax.models.network import unit_length
-from carjax.models.precision import floating
 from carjax.models.torch_weights import read_torch_weights
 from carjax.progress import progress_bar
 from carjax.storage import file_stamp, fingerprint, read_json
@@ -72,8 +72,8 @@ class TextTower:
             if VOCABULARY not in file.keys():  # noqa: SIM118
                 return None
             logit_scale = float(np.exp(file.get_tensor("logit_scale").item()))
-        precision = floating(backbone.precision)
-        encoder = Encoder(Siglip.with_fields_of(text), vision.hidden_size, precision)
+        arithmetic = precision.floating(backbone.precision)
+        encoder = Encoder(Siglip.with_fields_of(text), vision.hidden_size, arithmetic)
         return cls(name, path, encoder, logit_scale)
 
     def classifier(self, prompts: Sequence[str | None]) -> np.ndarray:
@@ -87,7 +87,8 @@ class TextTower:
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """Unit-length features, each computed once and then cached."""
         distinct, places = np.unique([text.lower() for text in texts], return_inverse=True)
-        code = [inspect.getsource(module) for module in (transformer, sys.modules[__name__])]
+        modules = siglip, transformer, layers, precision, sys.modules[__name__]
+        code = list(map(inspect.getsource, modules))
         store = FeatureStore(
             fingerprint(str(self.path), file_stamp(self.path), self.encoder.precision, code)
         )

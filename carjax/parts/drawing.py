@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 def draw_parts(image: Image.Image, parts: list[dict[str, Any]]) -> None:
     """Each has a `name` and a `box` in pixels. A part has the same color in every photo."""
-    pen, size = ImageDraw.Draw(image), max(10, max(image.size) // 60)
+    pen, size = ImageDraw.Draw(image), max(12, max(image.size) // 50)
     font = ImageFont.load_default(size)
     colors = [f"hsl({zlib.crc32(part['name'].encode()) % 360}, 100%, 72%)" for part in parts]
     for part, color in zip(parts, colors, strict=True):

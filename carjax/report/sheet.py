@@ -3,6 +3,7 @@
 import io
 import textwrap
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
@@ -38,13 +39,13 @@ class Sheet:
 
     def jpeg(self) -> bytes:
         width = max(len(card.pictures) for card in self.cards) * SIDE * (1 + self.wide)
-        across = min(max(ACROSS * SIDE // width, 1 + self.wide), len(self.cards))
+        across = min(3 if self.wide else max(ACROSS * SIDE // width, 1), len(self.cards))
         drawn = [_drawn(card, width) for card in self.cards]
-        height = max(card.height for card in drawn) + GAP
-        size = across * (width + GAP), -(-len(drawn) // across) * height
-        sheet = Image.new("RGB", size, "white")
+        rows = (drawn[n : n + across] for n in range(0, len(drawn), across))
+        tops = [0, *accumulate(max(card.height for card in row) + GAP for row in rows)]
+        sheet = Image.new("RGB", (across * (width + GAP), tops[-1]), "white")
         for n, card in enumerate(drawn):
-            sheet.paste(card, (n % across * (width + GAP), n // across * height))
+            sheet.paste(card, (n % across * (width + GAP), tops[n // across]))
         return jpeg(sheet)
 
 

@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from carjax.data.augmentation import flip, flip_boxes, move_boxes
+from carjax.data.augmentation import flip_boxes, move_boxes
 from carjax.devices import own_share
-from carjax.models.backbone import Weights
 from carjax.models.boxes import area
 from carjax.parts.finder import PartFinder
 from carjax.parts.losses import detector_losses
 from carjax.parts.regions import as_grid, pool_regions
 from carjax.training.loop import Feed
-from carjax.training.state import Learned, State, statistics_of
+from carjax.training.state import State
 from carjax.training.step import Batch, Losses, Update
 
 DETECTORS = "detectors"  # Their name among the state's heads.
@@ -40,31 +39,19 @@ class PartFeed(Feed):
 class PartUpdate(Update):
     finder: PartFinder
 
-    def _augmented(self, batch: Batch, key: jax.Array) -> tuple[jax.Array, Any, None]:
-        inputs = batch.inputs if batch.flipped is None else flip(batch.inputs, batch.flipped)
-        truth, proposals, flipped = batch.targets
+    def _augmented(self, inputs: jax.Array, targets: Any, key: jax.Array) -> tuple[jax.Array, Any]:
+        truth, proposals, flipped = targets
         truth = flip_boxes(truth, self.finder.kinds, flipped)
         if proposals is not None:
             proposals = flip_boxes(proposals, [], flipped)
         if self.augmentation:
             inputs, motions = self.augmentation(key, inputs)
             truth, proposals = jax.tree.map(lambda b: move_boxes(b, motions), (truth, proposals))
-        return inputs, BoxTargets(truth, proposals), None
+        return inputs, BoxTargets(truth, proposals)
 
-    def _loss(
-        self,
-        state: State,
-        frozen: Weights,
-        parameters: dict[str, Any],
-        statistics: Weights,
-        key: jax.Array,
-        inputs: jax.Array,
-        targets: BoxTargets,
-        *_: Any,
-    ) -> tuple[jax.Array, tuple[Weights, Losses]]:
-        backbone, tuned = self.network.backbone, Learned(parameters, statistics).tuned_weights()
-        features, tuned = backbone.run(tuned, backbone.apply(frozen, inputs), key)
-
+    def _photo_losses(
+        self, state: State, parameters: Any, key: jax.Array, features: jax.Array, targets: Any
+    ) -> Losses:
         def one_photo(grid: jax.Array, targets: BoxTargets, key: jax.Array) -> Losses:
             jitter_key, dropout_key, loss_key = jax.random.split(key, 3)
             detectors = self.finder.detectors.bind(
@@ -74,8 +61,7 @@ class PartUpdate(Update):
             return detector_losses(detectors, grid, truth, proposals, loss_key)
 
         keys = jax.random.split(key, len(features))
-        losses = jax.tree.map(jnp.mean, jax.vmap(one_photo)(as_grid(features), targets, keys))
-        return jnp.stack(list(losses.values())).sum(), (statistics_of(tuned), losses)
+        return jax.vmap(one_photo)(as_grid(features), targets, keys)
 
     def _jittered(self, grid: jax.Array, targets: BoxTargets, key: jax.Array) -> tuple:
         """A random window of the map: a shift and a zoom that need no new pass of the backbone."""

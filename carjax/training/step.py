@@ -66,8 +66,8 @@ class Update:
         """`frozen` holds the frozen stages, unless the batch is already their output."""
         step_key = jax.random.fold_in(jax.random.key(self.config.seed), state.step)
         augment_key, dropout_key = jax.random.split(step_key)
-        inputs, targets, own_share = self._augmented(batch, augment_key)
-        mixed_in = jax.tree.map(partial(jnp.roll, shift=1, axis=0), targets)
+        inputs = batch.inputs if batch.flipped is None else flip(batch.inputs, batch.flipped)
+        whole = self._augmented(inputs, batch.targets, augment_key)
         gradient_of = jax.grad(partial(self._loss, state, frozen), has_aux=True)
 
         def add_piece(sums: tuple[Weights, Any], piece: Any) -> tuple[tuple[Weights, Any], Losses]:
@@ -78,7 +78,6 @@ class Update:
             )
             return (statistics, optax.tree.add(total, gradients)), losses
 
-        whole = (inputs, targets, mixed_in, own_share)
         sums = (state.learned.statistics, optax.tree.zeros_like(state.learned.parameters))
         if (pieces := self.config.train.accumulate) == 1:
             (statistics, gradients), losses = add_piece(sums, (0, whole))
@@ -93,14 +92,14 @@ class Update:
         gradients = optax.tree.scale(1 / pieces, gradients)
         return self._advanced(state, gradients, statistics), jax.tree.map(jnp.mean, losses)
 
-    def _augmented(self, batch: Batch, key: jax.Array) -> tuple[jax.Array, Any, Any]:
-        inputs = batch.inputs if batch.flipped is None else flip(batch.inputs, batch.flipped)
+    def _augmented(self, inputs: jax.Array, targets: Any, key: jax.Array) -> tuple[jax.Array, Any]:
         (change, mix), own_share = jax.random.split(key), None
         if self.augmentation:
             inputs, _ = self.augmentation(change, inputs)
         if self.augmentation.mixup:
             inputs, own_share = self.augmentation.mix(mix, inputs)
-        return inputs, batch.targets, own_share
+        mixed_in = jax.tree.map(partial(jnp.roll, shift=1, axis=0), targets)
+        return inputs, (targets, mixed_in, own_share)
 
     def _loss(
         self,
@@ -111,24 +110,29 @@ class Update:
         key: jax.Array,
         inputs: jax.Array,
         targets: Any,
-        mixed_in: Targets,
-        own_share: jax.Array | None,
     ) -> tuple[jax.Array, tuple[Weights, Losses]]:
         backbone, tuned = self.network.backbone, Learned(parameters, statistics).tuned_weights()
         features, tuned = backbone.run(tuned, backbone.apply(frozen, inputs), key)
+        losses = self._photo_losses(state, parameters, key, features, targets)
+        losses = jax.tree.map(jnp.mean, losses)
+        return jnp.stack(list(losses.values())).sum(), (statistics_of(tuned), losses)
+
+    def _photo_losses(
+        self, state: State, parameters: Any, key: jax.Array, features: jax.Array, targets: Any
+    ) -> Losses:
+        """`targets` are as `_augmented` leaves them."""
+        own, mixed_in, own_share = targets
         variables = Variables({}, state.scalers, parameters["heads"])
         losses_for = partial(
             self._losses, variables, state.anchors, parameters.get("centers"), unit_length(features)
         )
-        losses = losses_for(targets)
-        if own_share is not None:
-            losses = jax.tree.map(
-                lambda own, other: own_share * own + (1 - own_share) * other,
-                losses,
-                losses_for(mixed_in),
-            )
-        losses = jax.tree.map(jnp.mean, losses)
-        return jnp.stack(list(losses.values())).sum(), (statistics_of(tuned), losses)
+        if own_share is None:
+            return losses_for(own)
+        return jax.tree.map(
+            lambda ours, others: own_share * ours + (1 - own_share) * others,
+            losses_for(own),
+            losses_for(mixed_in),
+        )
 
     def _losses(
         self,

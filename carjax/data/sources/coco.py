@@ -17,7 +17,7 @@ from carjax.storage import read_json
 log = logging.getLogger(__name__)
 
 WHOLE_OBJECT = ("car", "vehicle", "object")
-SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|test)")
+SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation|val)?(?:set)?(?![a-z])")
 IMAGES: dict[str, Any] = {
     "id": pl.String,
     "file_name": pl.String,
