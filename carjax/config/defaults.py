@@ -58,7 +58,7 @@ def default_config() -> ConfigDict:
                 "displacement": head("continuous"),
                 "doors": head("categorical"),
                 "seats": head("categorical"),
-                "type": head("categorical"),
+                "type": head("categorical", text_prior=1.0),
                 "other": head("auto"),  # For any further column of attributes.
             },
             "augment": {
@@ -82,6 +82,7 @@ def default_config() -> ConfigDict:
                 "rounds": 5,  # Of EM.
                 "exact": True,  # False takes the 2012 paper's approximate update.
                 "smoothing": 0.1,  # How much of W is added to B.
+                "normalize": True,  # Give the projected features one length before scoring them.
                 "svm": False,  # Also fit the CompCars paper's polynomial SVM.
             },
         }

@@ -40,6 +40,7 @@ COMPCARS_PAPER: Changes = {
     "verifier.pca_sizes": (200,),
     "verifier.exact": False,
     "verifier.smoothing": 0.0,
+    "verifier.normalize": False,
     "verifier.svm": True,
 }
 RECIPES: dict[str, Changes] = {

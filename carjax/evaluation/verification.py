@@ -69,7 +69,7 @@ class Verification:
         )
         largest = min(dimensions, largest_size(len(photos), len(sizes)))
         pca_sizes = tuple(sorted({min(size, largest) for size in settings.pca_sizes}))
-        fitting = (settings.rounds, settings.exact, settings.smoothing)
+        fitting = (settings.rounds, settings.exact, settings.smoothing, settings.normalize)
         return cls(problem, Settings(len(sizes), fold_count, pca_sizes, *fitting), unseen)
 
     def rows(self, tested: bool) -> np.ndarray:

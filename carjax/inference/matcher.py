@@ -22,8 +22,9 @@ class Matcher:
         if model.verifier is None or model.decision is None:
             raise CarjaxError(f"This model has no verifier: {model.why_no_verifier}.")
         # Directions past the chosen PCA size, or with no variance between classes, score nothing.
-        center, basis, ratios = model.verifier
-        return cls(Verifier(center, basis[:, ratios > 0], ratios[ratios > 0]), model.decision)
+        _, basis, ratios, _ = model.verifier
+        useful = model.verifier._replace(basis=basis[:, ratios > 0], ratios=ratios[ratios > 0])
+        return cls(useful, model.decision)
 
     def project(self, features: np.ndarray) -> np.ndarray:
         return np.asarray(self.verifier.project(unit_length(features)))

@@ -22,9 +22,17 @@ class Verifier(NamedTuple):
     center: jax.Array
     basis: jax.Array
     ratios: jax.Array  # B's diagonal: variance between classes over variance within them.
+    normalizes: jax.Array | bool = False
 
     def project(self, features: Rows) -> jax.Array:
-        return jnp.matmul(features - self.center, self.basis, precision="highest")
+        """Normalizing gives what a row says of its class the length that the model expects.
+
+        A plain photo would otherwise seem a little like every class.
+        """
+        rows = jnp.matmul(features - self.center, self.basis, precision="highest")
+        evidence = (rows**2 * self.ratios / (1 + self.ratios)).sum(-1, keepdims=True)
+        scale = jnp.sqrt(self.ratios.sum() / evidence)
+        return rows * jnp.where(self.normalizes & (evidence > 0), scale, 1)
 
     def smoothed(self, amount: jax.Array | float) -> Self:
         """Adds `amount` W to B: new classes also differ in ways that a few known ones do not."""

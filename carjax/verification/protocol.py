@@ -23,7 +23,7 @@ Array = Any
 @partial(
     jax.tree_util.register_dataclass,
     meta_fields=("classes", "folds", "pca_sizes"),
-    data_fields=("rounds", "exact", "smoothing"),
+    data_fields=("rounds", "exact", "smoothing", "normalize"),
 )
 @dataclass(frozen=True)
 class Settings:
@@ -35,6 +35,7 @@ class Settings:
     rounds: int
     exact: bool
     smoothing: float
+    normalize: bool = False
 
 
 class Pairs(NamedTuple):
@@ -109,6 +110,7 @@ class _Fit:
             self.statistics, axes, self.settings.rounds, self.settings.exact
         )
         verifier = verifier.smoothed(self.settings.smoothing)
+        verifier = verifier._replace(normalizes=self.settings.normalize)
         methods = {"joint_bayesian": (verifier.score, verifier.project(trial.features))}
         if self.problem.svm_pairs is not None:
             axes /= jnp.sqrt(jnp.trace(self.statistics.along(axes).covariance()))
