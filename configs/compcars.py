@@ -41,6 +41,7 @@ def sweep_verifier(config: ConfigDict) -> Iterator[dict]:
         brief |= {"train.epochs": 1, "heads.tree.text_prior": 0.0}
     for size in (20, 200):
         plain = brief | {"verifier.pca_sizes": (size,), "verifier.smoothing": 0.0}
+        plain["verifier.normalize"] = False
         for exact in (True, False):
             yield plain | {"verifier.exact": exact}
         yield plain | {"verifier.svm": True}

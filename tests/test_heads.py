@@ -114,3 +114,16 @@ def test_calibration_recovers_the_true_temperature(noisy):
     network, variables, _, logits, truth = noisy
     sharpness = fit_sharpness(network, variables, logits / 2, {"c": {"class": truth}})
     assert sharpness["c"] == pytest.approx(3, rel=0.08)
+
+
+def test_a_logarithmic_measure_is_fitted_by_ratios_and_scored_in_its_own_units():
+    table = pl.DataFrame({"speed": [100.0, 400.0, None]})
+    speed = Continuous.from_table("speed", table, head("continuous", logarithmic=True))
+    labels, outputs = speed.encode(table), np.array([[-1.0], [0.0], [1.0]])
+    np.testing.assert_allclose(speed.predict(outputs)["value"], [100, 200, 400], rtol=1e-5)
+    gradient = jax.grad(lambda x: speed.loss(x, labels, 0).sum())(outputs)
+    np.testing.assert_allclose(gradient[:, 0], [0, -1, 0], atol=1e-5)
+    assert speed.mean == 250
+    with_zero = table.fill_null(0)
+    plain = Continuous.from_table("speed", with_zero, head("continuous", logarithmic=True))
+    assert plain.geometric_mean is None

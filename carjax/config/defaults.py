@@ -10,6 +10,15 @@ DEFAULT_MARGIN = 0.1
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 CONSTRAINTS = ("null", "box", "mixture", "neighbors")
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
+MAX_SPEED = {
+    "logarithmic": True,
+    "whiten": True,
+    "penalty": 3.0,
+    "text_prior": 0.5,
+    "opposites": "very fast, powerful car / slow, weak car; fast car / slow car;"
+    " supercar / economy car; luxury car / work truck; high-performance car / cheap car;"
+    " car with a high max speed / car with a low max speed; sports car / van",
+}
 
 
 def head(kind: str, **changes: Any) -> ConfigDict:
@@ -25,6 +34,8 @@ def head(kind: str, **changes: Any) -> ConfigDict:
             "label_smoothing": 0.0,
             "text_prior": 0.0,  # At most this weight on zero-shot logits. For a frozen SigLIP.
             "whiten": False,  # Damp what varies within its classes. For a frozen backbone.
+            "logarithmic": False,  # Learn a measure's logarithm, if it is always above zero.
+            "opposites": "",  # A measure's text prior: "high / low; high / low".
         }
     )
     settings.update(changes)
@@ -54,7 +65,7 @@ def default_config() -> ConfigDict:
             },
             "heads": {
                 "tree": classifier("tree", structure="tree"),
-                "max_speed": head("continuous"),
+                "max_speed": head("continuous", **MAX_SPEED),
                 "displacement": head("continuous"),
                 "doors": head("categorical"),
                 "seats": head("categorical"),

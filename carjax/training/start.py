@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from carjax.data.splits import class_numbers
 from carjax.models.heads import Head, head_settings
+from carjax.models.heads.columns import Continuous
 from carjax.models.heads.head import Parameters
 from carjax.models.network import Network
 from carjax.models.scaler import Scaler
@@ -51,10 +52,26 @@ class Start(NamedTuple):
                 kernel = tower.classifier(head.prompts())
                 # Any features of parts follow the pooled ones, and have no text.
                 kernel = np.pad(kernel, [(0, embeddings.shape[1] - len(kernel)), (0, 0)])
-                kernel *= _useful_share(head, kernel, settings.text_prior, table, embeddings)
-                start.heads[name] |= scaler.equivalent_layer(kernel)
+                if isinstance(head, Continuous):
+                    kernel = settings.text_prior * _fitted_axis(head, kernel, table, embeddings)
+                    start.heads[name]["kernel"] = scaler.equivalent_layer(kernel)["kernel"]
+                else:
+                    kernel *= _useful_share(head, kernel, settings.text_prior, table, embeddings)
+                    start.heads[name] |= scaler.equivalent_layer(kernel)
                 start.anchors[name] = start.heads[name]["kernel"]
         return start
+
+
+def _fitted_axis(
+    head: Continuous, kernel: np.ndarray, table: pl.DataFrame, embeddings: np.ndarray
+) -> np.ndarray:
+    """From the captions of low values to those of high ones, scaled to fit the labels."""
+    axis = (kernel[:, ::2] - kernel[:, 1::2]).sum(1, keepdims=True)
+    targets = np.asarray(head.standardized(head.encode(table)["value"]))
+    if (known := np.isfinite(targets)).sum() < 2:
+        return 0 * axis
+    (variance, covariance), _ = np.cov((embeddings @ axis)[known, 0], targets[known])
+    return axis * float(max(covariance, 0) / max(variance, 1e-12))
 
 
 def _useful_share(

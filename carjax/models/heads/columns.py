@@ -69,16 +69,39 @@ class Continuous(Head):
 
     mean: float
     deviation: float
+    # If set, logarithms are what is standardized, about this value. `mean` stays the plain guess.
+    geometric_mean: float | None = None
+    opposites: str = ""
 
     has_logits: ClassVar[bool] = False
 
     @classmethod
     def from_table(cls, name: str, table: pl.DataFrame, settings: ConfigDict) -> Self | None:
         values = _numbers(table, name)
-        if np.isnan(values).all():
+        if not len(values := values[~np.isnan(values)]):
             return None
-        mean, deviation = float(np.nanmean(values)), float(np.nanstd(values))
-        return cls(name, mean, deviation or 1.0, attribute=settings.attribute)
+        logarithmic = settings.logarithmic and values.min() > 0
+        scaled = np.log(values) if logarithmic else values
+        return cls(
+            name,
+            float(values.mean()),
+            float(scaled.std()) or 1.0,
+            float(np.exp(scaled.mean())) if logarithmic else None,
+            settings.opposites,
+            attribute=settings.attribute,
+        )
+
+    def prompts(self) -> list[str | None]:
+        """A caption for a high value and one for a low value, in turn."""
+        pairs = [pair.split("/") for pair in self.opposites.split(";") if pair.strip()]
+        if any(len(pair) != 2 for pair in pairs):
+            raise CarjaxError(f"Write {self.name}'s opposites as: fast car / slow car; racer / van")
+        return [CAPTION.format(side.strip()) for pair in pairs for side in pair]
+
+    def standardized(self, values: Any) -> jax.Array:
+        if self.geometric_mean is None:
+            return (values - self.mean) / self.deviation
+        return jnp.log(values / self.geometric_mean) / self.deviation
 
     @property
     def width(self) -> int:
@@ -88,11 +111,14 @@ class Continuous(Head):
         return {"value": _numbers(table, self.name).astype(np.float32)}
 
     def loss(self, outputs: jax.Array, labels: Arrays, smoothing: float) -> jax.Array:
-        target = jnp.nan_to_num((labels["value"] - self.mean) / self.deviation)
-        return (outputs[:, 0] - target) ** 2 / 2 * ~jnp.isnan(labels["value"])
+        target = self.standardized(labels["value"])
+        return jnp.where(jnp.isfinite(target), outputs[:, 0] - target, 0) ** 2 / 2
 
     def predict(self, outputs: jax.Array) -> Arrays:
-        return {"value": self.mean + self.deviation * outputs[:, 0]}
+        shift = self.deviation * outputs[:, 0]
+        if self.geometric_mean is None:
+            return {"value": self.mean + shift}
+        return {"value": self.geometric_mean * jnp.exp(shift)}
 
     def scores(self, predictions: Arrays, labels: Arrays) -> dict[str, Score]:
         truth, known = labels["value"], ~jnp.isnan(labels["value"])
