@@ -105,6 +105,8 @@ def test_parts_are_the_largest_cars_and_the_largest_of_their_name(tmp_path):
         ({"size": (400, 200)}, "resized or turned"),
         ({"boxes": [("hood", [1, 2])]}, "not valid COCO"),
         ({"boxes": [("hood", None)]}, "no bbox"),
+        ({"boxes": [("hood", [1, 2, float("nan"), 4])]}, "no bbox"),
+        ({"boxes": [("hood", [9, 9, -3, -4])]}, "no bbox"),
     ],
 )
 def test_boxes_that_cannot_be_right_are_refused(changes, message, tmp_path):

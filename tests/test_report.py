@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 from xml.etree import ElementTree
@@ -6,12 +7,15 @@ import numpy as np
 import polars as pl
 import pytest
 from conftest import QUICK, small
+from PIL import Image
 from playwright.sync_api import sync_playwright
 from scipy.spatial.distance import pdist
 from scipy.stats import binomtest
 from sklearn.metrics import roc_curve
 
 import carjax
+from carjax.inference.saliency import Saliency
+from carjax.inference.saved import SavedModel
 from carjax.report.intervals import bootstrap, wilson
 from carjax.report.plots import classical_scaling
 from carjax.report.published import published_figures
@@ -106,6 +110,18 @@ def test_a_neurons_photos_are_those_that_excite_it_most(run):
     assert report.neurons([3]).cards[0].lines[0].startswith(strongest)
     with pytest.raises(carjax.CarjaxError, match="from 0 to 31"):
         report.neurons([32])
+
+
+def test_the_model_is_seen_to_look_where_the_photo_differs_from_plain_gray(run):
+    pixels = np.full((60, 60, 3), 128, np.uint8)
+    pixels[40:, :20] = np.random.default_rng(0).choice([1, 255], (20, 20, 3))
+    Image.fromarray(pixels).save(photo := io.BytesIO(), "PNG")
+    saliency = Saliency(SavedModel.load(run.workdir))
+    # A model whose one answer is the contrast in the photo.
+    saliency._logits = lambda views: np.array([[np.std(view), 0] for view in views])
+    heat = saliency(photo.getvalue(), None)
+    assert np.unravel_index(heat.argmax(), heat.shape) == (5, 0)
+    assert heat[:3].max() < heat.max() / 100
 
 
 @pytest.mark.parametrize(("hits", "count"), [(0, 7), (7, 7), (3838, 4021)])

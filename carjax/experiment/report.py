@@ -108,7 +108,7 @@ class Report:
     def neurons(self, numbers: Sequence[int] | None = None) -> Sheet:
         return self._sheets.neurons(numbers)
 
-    def attention(self, count: int = 8) -> Sheet:
+    def attention(self, count: int = 4) -> Sheet:
         explains = (
             self._model or (self.workdir / "model").is_dir()
         ) and self.evidence.parts.is_empty()

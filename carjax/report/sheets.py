@@ -129,9 +129,7 @@ class Sheets:
             if explain or name in self.pictures.kept:
                 photos = [self.pictures.of(row), self.pictures.made(name, partial(overlaid, row))]
                 cards.append(Card(photos, answer["predicted"] or "", right=_is_right(answer)))
-        note = (
-            "Bright regions raise the answer's score: a late map's features times their gradient."
-        )
+        note = "Covering a bright region lowers the score of the answer the most."
         return Sheet("Where the model looked", note, cards)
 
     def parts(self, count: int) -> Sheet:

@@ -62,9 +62,13 @@ def read_coco(root: Path) -> Dataset:
 
 def _read_file(file: Path, content: dict, root: Path) -> tuple[pl.DataFrame, pl.DataFrame]:
     try:
-        names = {str(c["id"]): _plain_name(c["name"]) for c in content["categories"]}
+        names = {
+            str(c["id"]).removesuffix(".0"): _plain_name(c["name"]) for c in content["categories"]
+        }
         images = pl.from_dicts(content["images"], IMAGES | dict.fromkeys(LEVELS, pl.String))
         listed = pl.from_dicts(content["annotations"], ANNOTATIONS)
+        whole_ids = pl.col("^(.*_)?id$").str.strip_suffix(".0")
+        images, listed = images.with_columns(whole_ids), listed.with_columns(whole_ids)
         relative = images["file_name"].str.replace_all("\\", "/", literal=True)
         folder = _photo_folder(file, root, relative)
         images = images.with_columns(image=pl.Series([str(folder / name) for name in relative]))
@@ -82,8 +86,12 @@ def _read_file(file: Path, content: dict, root: Path) -> tuple[pl.DataFrame, pl.
             f"{file} is not valid COCO ({str(error).splitlines()[0]}). It needs images, categories"
             " and annotations, each of these with a bbox, and the ids of an image and a category."
         ) from error
-    if boxes["x2"].null_count() or boxes["y2"].null_count():
-        raise CarjaxError(f"{file} has an annotation with no bbox of x, y, width and height.")
+    sound = AREA.is_finite() & (pl.col("x2") >= pl.col("x1")) & (pl.col("y2") >= pl.col("y1"))
+    if len(faulty := boxes.remove(sound & (pl.col("name") != ""))):
+        raise CarjaxError(
+            f"In {file}, an annotation of {faulty['image'][0]} has no named category, or no bbox"
+            " of x, y, width and height."
+        )
     words = SPLIT_WORD.findall(str(file.relative_to(root)).lower())
     split = next((s for s in (TRAIN, VAL, TEST) if s in words), TRAIN)
     return images.drop("id").with_columns(split=pl.lit(split)), boxes
