@@ -83,7 +83,7 @@ def test_the_real_car_parts(real):
     ],
 )
 def test_coco_as_the_tools_lay_it_out(file, photos, split, tmp_path):
-    write_coco(tmp_path / file, tmp_path / photos, [("Front-Bumper ", [20, 50, 80, 25])])
+    write_coco(tmp_path / file, tmp_path / photos, [("Front-Bumper ", [20, 50.0, 80, 25])])
     assert read_source(settings(tmp_path)).split_sizes() == {split: 1}
     for root in (tmp_path, tmp_path / file):
         boxes = box_array(load_dataset(settings(root)), ("front_bumper", "hood"))
@@ -104,7 +104,7 @@ def test_parts_are_the_largest_cars_and_the_largest_of_their_name(tmp_path):
     [
         ({"size": (400, 200)}, "resized or turned"),
         ({"boxes": [("hood", [1, 2])]}, "not valid COCO"),
-        ({"boxes": [("hood", None)]}, "no bbox"),
+        ({"boxes": [("hood", None)]}, "not valid COCO"),
         ({"boxes": [("hood", [1, 2, float("nan"), 4])]}, "no bbox"),
         ({"boxes": [("hood", [9, 9, -3, -4])]}, "no bbox"),
     ],

@@ -18,17 +18,11 @@ log = logging.getLogger(__name__)
 
 WHOLE_OBJECT = ("car", "vehicle", "object")
 SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation|val)?(?:set)?(?![a-z])")
-IMAGES: dict[str, Any] = {
-    "id": pl.String,
-    "file_name": pl.String,
-    "width": pl.Float64,
-    "height": pl.Float64,
-}
-ANNOTATIONS: dict[str, Any] = {
-    "image_id": pl.String,
-    "category_id": pl.String,
-    "bbox": pl.List(pl.Float64),
-}
+IMAGES = pl.Schema(
+    dict.fromkeys(("id", "file_name", *LEVELS), pl.String())
+    | dict.fromkeys(("width", "height"), pl.Float64())
+)
+BOXES = pl.Schema({"image": pl.String, "name": pl.String} | dict.fromkeys(BOX, pl.Float64))
 AREA = (pl.col("x2") - pl.col("x1")) * (pl.col("y2") - pl.col("y1"))
 
 
@@ -62,28 +56,21 @@ def read_coco(root: Path) -> Dataset:
 
 def _read_file(file: Path, content: dict, root: Path) -> tuple[pl.DataFrame, pl.DataFrame]:
     try:
-        names = {
-            str(c["id"]).removesuffix(".0"): _plain_name(c["name"]) for c in content["categories"]
-        }
-        images = pl.from_dicts(content["images"], IMAGES | dict.fromkeys(LEVELS, pl.String))
-        listed = pl.from_dicts(content["annotations"], ANNOTATIONS)
-        whole_ids = pl.col("^(.*_)?id$").str.strip_suffix(".0")
-        images, listed = images.with_columns(whole_ids), listed.with_columns(whole_ids)
+        names = {_text(c["id"]): _plain_name(c["name"]) for c in content["categories"]}
+        rows = [[_text(image.get(key)) for key in IMAGES] for image in content["images"]]
+        images = pl.DataFrame(rows, dict.fromkeys(IMAGES, pl.String), orient="row").cast(IMAGES)
         relative = images["file_name"].str.replace_all("\\", "/", literal=True)
         folder = _photo_folder(file, root, relative)
-        images = images.with_columns(image=pl.Series([str(folder / name) for name in relative]))
-        x, y, width, height = (pl.col("bbox").list.get(n) for n in range(4))
-        boxes = listed.select(
-            image=pl.col("image_id").replace_strict(images["id"], images["image"]),
-            name=pl.col("category_id").replace_strict(names),
-            x1=x,
-            y1=y,
-            x2=x + width,
-            y2=y + height,
-        )
-    except (KeyError, TypeError, AttributeError, pl.exceptions.PolarsError) as error:
+        paths = {id: str(folder / name) for id, name in zip(images["id"], relative, strict=True)}
+        images = images.hstack([pl.Series("image", list(paths.values()), pl.String)])
+        listed = [
+            (paths[_text(a["image_id"])], names[_text(a["category_id"])], *_corners(a["bbox"]))
+            for a in content["annotations"]
+        ]
+        boxes = pl.DataFrame(listed, BOXES, orient="row")
+    except (KeyError, TypeError, ValueError, AttributeError, pl.exceptions.PolarsError) as error:
         raise CarjaxError(
-            f"{file} is not valid COCO ({str(error).splitlines()[0]}). It needs images, categories"
+            f"{file} is not valid COCO ({error!r:.100}). It needs images, categories"
             " and annotations, each of these with a bbox, and the ids of an image and a category."
         ) from error
     sound = AREA.is_finite() & (pl.col("x2") >= pl.col("x1")) & (pl.col("y2") >= pl.col("y1"))
@@ -95,6 +82,16 @@ def _read_file(file: Path, content: dict, root: Path) -> tuple[pl.DataFrame, pl.
     words = SPLIT_WORD.findall(str(file.relative_to(root)).lower())
     split = next((s for s in (TRAIN, VAL, TEST) if s in words), TRAIN)
     return images.drop("id").with_columns(split=pl.lit(split)), boxes
+
+
+def _text(value: Any) -> str | None:
+    """Tools write one id as 7, 7.0 or "7"."""
+    return None if value is None else str(value).removesuffix(".0")
+
+
+def _corners(bbox: list) -> tuple[float, ...]:
+    x, y, width, height = map(float, bbox)
+    return x, y, x + width, y + height
 
 
 def _plain_name(name: str) -> str:
