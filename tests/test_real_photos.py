@@ -23,7 +23,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("lasting_cache")]
 
 
 def config(name, root, changes=None):
-    return override(carjax.load_config(name), {"data.root": root} | (changes or {}))
+    settings = {"data.root": root, "eval.report": False}
+    return override(carjax.load_config(name), settings | (changes or {}))
 
 
 def stanford(real, split):
@@ -158,3 +159,22 @@ def test_fine_tuning_beats_the_frozen_probe_by_twenty_points(real, tmp_path):
         for recipe in ("fast", "finetune")
     )
     assert tuned.metrics["test/model/top1"] >= probe.metrics["test/model/top1"] + 0.2
+
+
+def test_the_best_recipe(real, tmp_path):
+    cars = carjax.train(config("stanford_cars:recipe=best", real / "stanford_cars"), tmp_path / "a")
+    assert cars.metrics["test/year/top1"] >= 0.958
+    like = carjax.train(config("compcars:recipe=best", real / "compcars_like"), tmp_path / "b")
+    assert like.metrics["verification/hard/joint_bayesian/eer"] <= 0.062
+    assert like.metrics["attributes/max_speed/mae"] <= 18
+    assert like.metrics["attributes/type/accuracy"] >= 0.79
+
+
+def test_part_detectors_find_real_parts_and_help_another_sets_classifier(real, tmp_path):
+    changes = {"model.image_size": 224, "data.val_fraction": 0.2, "train.epochs": 20}
+    parts = carjax.train(config("part_rcnn", real / "car_parts", changes), tmp_path / "parts")
+    assert parts.metrics["parts/neighbors/pcp"] >= 0.65
+    assert parts.metrics["parts/neighbors/false_detections"] <= 0.1
+    changes = {"data.source": "stanford_cars", "init_from": parts.workdir}
+    cars = carjax.train(config("part_rcnn", real / "stanford_cars", changes), tmp_path / "cars")
+    assert cars.metrics["test/year/top1"] > cars.metrics["without_parts/year/top1"]
