@@ -1,5 +1,6 @@
 """Work that starts from JPEG files: decoding, features, an epoch, and detection."""
 
+import copy
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -127,13 +128,17 @@ def detector(options: Namespace) -> Iterator[Race]:
     photo = Image.open(_files(options.large_photos, 1)[0]).convert("RGB")
 
     @torch.inference_mode()
-    def theirs() -> np.ndarray:
-        outputs = peer(**processor(photo, return_tensors="pt").to(DEVICE))
-        return outputs.logits[0].softmax(-1).cpu().numpy()
+    def theirs(peer: torch.nn.Module) -> np.ndarray:
+        outputs = peer(**processor(photo, return_tensors="pt").to(DEVICE, peer.dtype))
+        return outputs.logits[0].float().softmax(-1).cpu().numpy()
 
     def probabilities() -> np.ndarray:
         pixels = np.asarray(photo.resize((672, 448), Image.Resampling.BILINEAR))
         return np.asarray(_detect(ours.network, ours.weights, pixels)[0])
 
-    contenders = {f"carjax {ours.network.precision}": probabilities, "transformers float32": theirs}
-    yield Race("detector, a photo", 1, contenders, 0.1, back_to_back=True)
+    contenders = {
+        f"carjax {ours.network.precision}": probabilities,
+        "transformers float32": partial(theirs, peer),
+        "transformers bfloat16": partial(theirs, copy.deepcopy(peer).bfloat16()),
+    }
+    yield Race("detector, a photo", 1, contenders, 0.2, back_to_back=True)

@@ -87,6 +87,19 @@ def test_convolutions_equal_xlas(size, stride, pad, groups):
     assert_near(with_gradients(ours, *inputs), with_gradients(theirs, *inputs), 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("size", "stride", "pads"),
+    [((3, 3, 80), 2, (1, 1)), ((1, 7, 80), 1, (0, 3)), ((1, 1, 8), 2, (0, 0))],
+)
+def test_a_bfloat16_convolution_is_near_the_exact_one(size, stride, pads):
+    inputs = normal((2, 9, 8, size[-1]), (*size, 4))
+    ours, exact = (
+        with_gradients(partial(convolve, stride=stride, padding=pads, precision=name), *inputs)
+        for name in ("bfloat16", "float32")
+    )
+    assert_near(ours, exact, 0.01)
+
+
 @pytest.mark.parametrize("train", [False, True])
 def test_batch_norm_equals_flaxs(train):
     x, (scale, bias, mean, deviation) = normal((5, 3, 3, 4), (4, 4))

@@ -38,7 +38,7 @@ class WholePhoto:
 
     key = "whole"
 
-    def __init__(self, name):
+    def __init__(self, name, precision):
         pass
 
     def find(self, photo):

@@ -148,7 +148,7 @@ def test_the_detector_finds_the_main_car_and_nothing_in_an_empty_photo(real, rec
     assert not len(detector.find(Image.new("RGB", (400, 300), "skyblue"))[0])
 
 
-def test_fine_tuning_beats_the_frozen_probe_by_twenty_points(real, tmp_path):
+def test_fine_tuning_beats_the_frozen_probe_by_twenty_points(real, tmp_path, record_property):
     probe, tuned = (
         carjax.train(
             config(
@@ -158,6 +158,7 @@ def test_fine_tuning_beats_the_frozen_probe_by_twenty_points(real, tmp_path):
         )
         for recipe in ("fast", "finetune")
     )
+    record_property("top-1", [run.metrics["test/model/top1"] for run in (probe, tuned)])
     assert tuned.metrics["test/model/top1"] >= probe.metrics["test/model/top1"] + 0.2
 
 

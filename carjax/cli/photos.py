@@ -88,7 +88,8 @@ def embed(arguments: Namespace) -> int:
         backbone, weights = load_backbone(arguments.backbone)
         backbone = backbone.configured(arguments.precision or "auto", as_published=True)
         headless = SavedModel(Network(backbone, {}), Variables(weights, {}, {}), DEFAULT_MARGIN)
-        recognizer = Recognizer([headless], arguments.detector or DEFAULT_DETECTOR)
+        detector = arguments.detector or DEFAULT_DETECTOR
+        recognizer = Recognizer([headless], detector, exact=arguments.precision == "float32")
     shape, failures = (len(photos), recognizer.feature_count()), 0
     with (
         written_whole(arguments.output) as draft,

@@ -52,8 +52,9 @@ def load(
         )
     if any(model.trained_on.get("synthetic") for model in models):
         log.warning("This model was trained on the synthetic sample, and knows no real cars.")
-    finder = models[0].finder
-    return PartRecognizer(models, finder) if finder else Recognizer(models, detector)
+    if finder := models[0].finder:
+        return PartRecognizer(models, finder)
+    return Recognizer(models, detector, exact=precision == "float32")
 
 
 def _color_only(model: SavedModel, run: PathLike) -> SavedModel:

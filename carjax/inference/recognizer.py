@@ -19,8 +19,9 @@ from carjax.models.detector import Detector
 class Recognizer:
     """With `detect=False`, each method takes the whole photo as the car."""
 
-    def __init__(self, models: Sequence[SavedModel], detector: str) -> None:
-        self.model, self._detector_name = models[0], detector
+    def __init__(self, models: Sequence[SavedModel], detector: str, exact: bool = False) -> None:
+        self.model = models[0]
+        self._detector_settings = detector, "float32" if exact else "auto"
         self.embedders: list[Embedder] = []
         self._answerers = [(Answerer(model), self._embedder_for(model)) for model in models]
 
@@ -120,7 +121,7 @@ class Recognizer:
 
     @cached_property
     def _detector(self) -> Detector:
-        return Detector(self._detector_name)
+        return Detector(*self._detector_settings)
 
     def _embedder_for(self, model: SavedModel) -> int:
         """Models that share a backbone share its forward pass."""

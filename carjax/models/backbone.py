@@ -18,7 +18,8 @@ from carjax.data import pixels
 from carjax.data.pixels import Cropper
 from carjax.errors import CarjaxError
 from carjax.models.families.architecture import Architecture
-from carjax.models.precision import prepared, resolve_precision
+from carjax.models.layers import rounded_once
+from carjax.models.precision import resolve_precision
 from carjax.storage import fingerprint
 
 IMAGE_SIZES = range(16, 2049)
@@ -97,15 +98,7 @@ class Backbone:
         return x, updated
 
     def for_inference(self, weights: Weights) -> Weights:
-        """Rounds the matrices once, as every pass would, so that it gives the same features."""
-        return jax.tree.map_with_path(
-            lambda path, array: (
-                prepared(array, self.precision)
-                if path[-1].key == "kernel" and array.ndim == 2
-                else array
-            ),
-            weights,
-        )
+        return rounded_once(weights, self.precision)
 
     def initial_weights(self, key: jax.Array) -> Weights:
         return self._initialized(key)[0]

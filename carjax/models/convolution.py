@@ -12,6 +12,7 @@ from carjax.models.precision import HIGHEST, floating, product
 
 Pair = tuple[int, int]
 MOST_FUSED_TAPS = 9  # For a larger window, XLA writes out each shifted copy.
+MOST_THIN_CHANNELS = 64
 
 
 def convolve(
@@ -20,13 +21,16 @@ def convolve(
     """Channels last. A kernel with one input channel, on an input with more, is depthwise."""
     height, width, inputs, _ = kernel.shape
     groups, pads = x.shape[-1] // inputs, [(pad, pad) for pad in padding]
+    dtype, on_cpu = floating(precision), jax.default_backend() == "cpu"
+    if on_cpu and dtype == "bfloat16" and gains_from_rounding(kernel):
+        return _tap_by_tap(_padded(x, padding), kernel, stride)
     if (height, width) == (1, 1):
         return _tile_by_tile(x[:, ::stride, ::stride], kernel, precision)
     if height == width == stride and groups == 1 and not any(padding):
         return _tile_by_tile(x, kernel, precision)
-    if groups > 1 and jax.default_backend() == "cpu":
+    if groups > 1 and on_cpu:
         return _depthwise(x, kernel, stride, padding)
-    dtype = floating(precision)
+    dtype = "float32" if on_cpu else dtype
     return jax.lax.conv_general_dilated(
         x.astype(dtype),
         kernel.astype(dtype),
@@ -38,6 +42,11 @@ def convolve(
     ).astype(jnp.float32)
 
 
+def gains_from_rounding(kernel: jax.Array) -> bool:
+    """On a CPU, a matrix product gains from bfloat16 unless it is thin. A convolution does not."""
+    return kernel.shape[:2] == (1, 1) or kernel.shape[2] > MOST_THIN_CHANNELS
+
+
 def _tile_by_tile(x: jax.Array, kernel: jax.Array, precision: str) -> jax.Array:
     """Where windows do not overlap, a convolution is the faster matrix product."""
     size = len(kernel)
@@ -46,6 +55,19 @@ def _tile_by_tile(x: jax.Array, kernel: jax.Array, precision: str) -> jax.Array:
     tiles = einops.rearrange(x, "n (h y) (w x) c -> (n h w) (y x c)", y=size, x=size)
     rows = product("ni,io->no", tiles, kernel.reshape(tiles.shape[1], -1), precision)
     return rows.reshape(len(x), down, across, -1)
+
+
+def _tap_by_tap(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    height, width, inputs, outputs = kernel.shape
+    x, kernel = x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16)
+    if height * width > 1:  # Or XLA would round it again for every tap.
+        x = jax.lax.optimization_barrier(x)
+    taps = _taps(x, height, width, stride)
+    products = (
+        (tap.reshape(-1, inputs) @ weights).astype(jnp.float32)
+        for tap, weights in zip(taps, kernel.reshape(-1, inputs, outputs), strict=True)
+    )
+    return functools.reduce(jnp.add, products).reshape(*taps[0].shape[:3], outputs)
 
 
 def _depthwise(x: jax.Array, kernel: jax.Array, stride: int, padding: Pair) -> jax.Array:

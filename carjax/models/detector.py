@@ -11,11 +11,12 @@ import numpy as np
 from PIL import Image
 
 from carjax.errors import CarjaxError
-from carjax.models import detr
+from carjax.models import convolution, detr
 from carjax.models.backbone import COMPILER_OPTIONS
 from carjax.models.boxes import area, overlap, shared_area
 from carjax.models.catalog import IMAGENET
 from carjax.models.hub import WEIGHTS_FILE, fetch
+from carjax.models.layers import rounded_once
 from carjax.models.precision import resolve_precision
 from carjax.models.torch_weights import read_torch_weights
 from carjax.storage import file_stamp, fingerprint, read_json
@@ -46,12 +47,13 @@ class Detector:
             queries=config["num_queries"],
             classes=len(labels),
         )
-        self.network = detr.Detr(size, resolve_precision(precision, gains_on_cpu=False))
+        self.network = detr.Detr(size, resolve_precision(precision, gains_on_cpu=True))
         self._vehicles = [int(n) for n, label in labels.items() if label in VEHICLES]
         path = fetch(name, WEIGHTS_FILE, OFFLINE_ADVICE)
         shapes = jax.eval_shape(self.network.init, jax.random.key(0), jnp.zeros((1, 32, 32, 3)))
-        self.weights = jax.device_put(read_torch_weights(path, shapes, detr.CHECKPOINT_NAMES, ""))
-        code = [inspect.getsource(module) for module in (detr, sys.modules[__name__])]
+        weights = read_torch_weights(path, shapes, detr.CHECKPOINT_NAMES, "")
+        self.weights = jax.device_put(rounded_once(weights, self.network.precision))
+        code = [inspect.getsource(module) for module in (convolution, detr, sys.modules[__name__])]
         self.key = fingerprint(str(path), file_stamp(path), self.network.precision, code)
 
     def find(self, photo: Image.Image) -> tuple[np.ndarray, np.ndarray]:

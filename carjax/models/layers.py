@@ -1,14 +1,15 @@
 """Layers that the backbones share, with PyTorch's conventions so that its weights fit."""
 
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from carjax.models.convolution import Pair, convolve
-from carjax.models.precision import dense
+from carjax.models.convolution import Pair, convolve, gains_from_rounding
+from carjax.models.precision import dense, floating, prepared
 
 BATCH_SHARE = 0.1  # In the running statistics.
 
@@ -44,6 +45,19 @@ class Conv(nn.Module):
         down, across = (side // 2 if self.padding is None else self.padding for side in size)
         y = convolve(x, kernel, self.stride, (down, across), self.precision)
         return y + self.param("bias", nn.initializers.zeros, shape[-1:]) if self.use_bias else y
+
+
+def rounded_once(weights: Any, precision: str) -> Any:
+    """For inference: rounds the kernels as every pass would, so the results are the same."""
+
+    def rounded(path: Any, array: jax.Array) -> Any:
+        if path[-1].key != "kernel":
+            return array
+        if array.ndim == 2:
+            return prepared(array, precision)
+        return prepared(array, floating(precision)) if gains_from_rounding(array) else array
+
+    return jax.tree.map_with_path(rounded, weights)
 
 
 class Weightless(nn.Module):

@@ -20,6 +20,10 @@ class ResNet(Architecture):
     unused_tensors = r"fc\..*"
     checkpoint_names = ((r"stem\.", ""), (r"(layer\d)_", r"\1."))
 
+    @property
+    def bfloat16_gains_on_cpu(self) -> bool:  # type: ignore[override]
+        return self.width >= 64
+
     def stages(self, precision: str) -> dict[str, nn.Module]:
         blocks = {
             f"layer{layer + 1}_{n}": Residual(
