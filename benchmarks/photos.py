@@ -23,7 +23,7 @@ from carjax.data.pixels import Cropper
 from carjax.data.table import examples
 from carjax.inference.embedder import Embedder, embed_largest
 from carjax.models.detector import Detector, _detect
-from carjax.threads import core_count
+from carjax.threads import core_count, map_ahead
 
 BOX, CROPPER = (90, 110, 810, 560), Cropper(224, 0.1, "bilinear")
 
@@ -125,20 +125,24 @@ def detector(options: Namespace) -> Iterator[Race]:
     processor = DetrImageProcessor.from_pretrained(
         DEFAULT_DETECTOR, size={"height": 448, "width": 672}
     )
-    photo = Image.open(_files(options.large_photos, 1)[0]).convert("RGB")
+    size = 2 if DEVICE == "cpu" else BATCH_SIZE  # Of the peer's batches.
+    peers = {"float32": peer, "bfloat16": copy.deepcopy(peer).bfloat16()}
 
     @torch.inference_mode()
-    def theirs(peer: torch.nn.Module) -> np.ndarray:
-        outputs = peer(**processor(photo, return_tensors="pt").to(DEVICE, peer.dtype))
-        return outputs.logits[0].float().softmax(-1).cpu().numpy()
+    def theirs(peer: torch.nn.Module, photos: list[Image.Image]) -> np.ndarray:
+        batches = (photos[n : n + size] for n in range(0, len(photos), size))
+        inputs = (processor(b, return_tensors="pt").to(DEVICE, peer.dtype) for b in batches)
+        return torch.cat([peer(**batch).logits for batch in inputs]).float().softmax(-1).cpu()
 
-    def probabilities() -> np.ndarray:
+    def probabilities(photo: Image.Image) -> np.ndarray:
         pixels = np.asarray(photo.resize((672, 448), Image.Resampling.BILINEAR))
         return np.asarray(_detect(ours.network, ours.weights, pixels)[0])
 
-    contenders = {
-        f"carjax {ours.network.precision}": probabilities,
-        "transformers float32": partial(theirs, peer),
-        "transformers bfloat16": partial(theirs, copy.deepcopy(peer).bfloat16()),
-    }
-    yield Race("detector, a photo", 1, contenders, 0.2, back_to_back=True)
+    def streamed(photos: list[Image.Image]) -> list[np.ndarray]:
+        return list(map_ahead(probabilities, photos, ahead=2))  # As the commands do.
+
+    for title, count in (("detector, a lone photo", 1), ("detector, a stream", BATCH_SIZE)):
+        photos = [Image.open(file).convert("RGB") for file in _files(options.large_photos, count)]
+        contenders = {f"carjax {ours.network.precision}": partial(streamed, photos)}
+        contenders |= {f"transformers {n}": partial(theirs, p, photos) for n, p in peers.items()}
+        yield Race(title, count, contenders, 0.2, back_to_back=True)
