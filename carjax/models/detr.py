@@ -44,6 +44,8 @@ class Detr(nn.Module):
         stages = ResNet(size.resnet_depths, bottleneck=True).stages(precision)
         for name, stage in list(stages.items())[:-1]:
             x = stage.copy(name=f"resnet_{name}")(x, False)
+            # The maps are large, so in bfloat16 it pays to store them rounded too.
+            x = jax.lax.optimization_barrier(x.astype(precision))
         x = Conv(size.width, 1, precision, use_bias=True, name="input_projection")(x)
         positions = _sine_positions(*x.shape[1:])
         memory = x.reshape(len(x), -1, size.width)

@@ -98,9 +98,8 @@ def plot_sweep(table: pl.DataFrame, metric: str) -> "Plot":
         for name in filter(table.columns.__contains__, dict.fromkeys([metric, _test_twin(metric)])):
             means, spreads = table[name].to_numpy(), table[name + SPREAD].fill_null(0).to_numpy()
             x, y = (means, -np.arange(len(table))) if by_name else (places, means)
-            axes.errorbar(
-                x, y, fmt="o", capsize=3, label=name, **{"xerr" if by_name else "yerr": spreads}
-            )
+            xerr, yerr = (spreads, None) if by_name else (None, spreads)
+            axes.errorbar(x, y, yerr, xerr, fmt="o", capsize=3, label=name)
         if by_name:
             axes.set_yticks(-np.arange(len(table)), names)
         else:
