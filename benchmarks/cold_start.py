@@ -22,6 +22,7 @@ def race(root: Path, scratch: Path) -> None:
     table.write_csv(scratch / "photos.csv", include_header=False)
     ours = timed(
         *("carjax", "train", "--config", "stanford_cars", f"--config.data.root={root}"),
+        "--config.eval.report=false",  # The peer draws none.
         *("--workdir", scratch / "run"),
         CARJAX_CACHE=scratch / "cache",
         JAX_COMPILATION_CACHE_DIR=scratch / "compiled",

@@ -38,7 +38,7 @@ def measure(root: Path, backbone: str, scratch: Path) -> None:
         left_out = [image for n, image in enumerate(images) if n % every]
         pl.DataFrame({"image": left_out}).write_csv(scratch / "left_out.csv")
         seconds, gigabytes, _ = timed(
-            *("carjax", "train", "--config", f"compcars:backbone={backbone}"),
+            *("carjax", "train", "--config", f"compcars:backbone={backbone},eval.report=false"),
             *(f"--config.data.root={scratch / 'data'}", "--workdir", scratch / f"run{every}"),
             *[f"--config.data.exclude={scratch / 'left_out.csv'}"] * bool(left_out),
             CARJAX_CACHE=scratch / f"cache{every}",

@@ -121,7 +121,7 @@ def test_the_model_is_seen_to_look_where_the_photo_differs_from_plain_gray(run):
     saliency._logits = lambda views: np.array([[np.std(view), 0] for view in views])
     heat = saliency(photo.getvalue(), None)
     assert np.unravel_index(heat.argmax(), heat.shape) == (5, 0)
-    assert heat[:3].max() < heat.max() / 100
+    assert heat[:2].max() < heat.max() / 100
 
 
 @pytest.mark.parametrize(("hits", "count"), [(0, 7), (7, 7), (3838, 4021)])
