@@ -102,13 +102,18 @@ def test_detectors_serve_photos_that_have_no_parts(part_run, tested, cars, tmp_p
     )
 
 
-def test_the_sweep_trains_its_detectors_once(part_run, tmp_path):
+def test_the_sweep_trains_its_detectors_once_and_reports_again(part_run, cli, tmp_path):
     config = small("part_rcnn", SETTINGS | {"train.epochs": 1})
     points, _ = named_sweep("part_rcnn", "constraints", config)
     assert [point.get("init_from") for point in points] == [None, *["@0"] * 7]
     result = carjax.sweep(config, [points[0], points[-1]], tmp_path)
     assert (result.failures, result.table["test/model/top1"].count()) == ({}, 2)
     assert result.table["parts/neighbors/pcp"].n_unique() == 1
+    table = (tmp_path / "sweep.csv").read_text()
+    (tmp_path / "report.html").unlink()
+    assert cli("report", tmp_path)[0] == 0
+    assert (tmp_path / "sweep.csv").read_text() == table
+    assert "parts.given_box" in (tmp_path / "report.html").read_text()
 
 
 def test_a_run_resumes_after_its_detectors(part_run, tmp_path):

@@ -74,7 +74,7 @@ def _add_experiments(commands: Any) -> None:
         hosts.add_argument("--coordinator", metavar="HOST:PORT", help="process 0's address")
         hosts.add_argument("--num_processes", type=int, metavar="N")
         hosts.add_argument("--process_id", type=int, metavar="I")
-    report = _command(commands, "report", "experiments:report", "Write a run's report again.")
+    report = _command(commands, "report", "experiments:report", "Write a report again.")
     report.add_argument("run", type=Path, metavar="RUN")
     report.add_argument("--root", type=Path, metavar="DIR", help="where the photos are now")
     sweeps = train.add_argument_group("sweeps")

@@ -12,7 +12,7 @@ from carjax.cli.printing import print_run, print_table
 from carjax.devices import is_lead
 from carjax.errors import CarjaxError
 from carjax.experiment.sweep import Point, grid, named_sweep, sweep
-from carjax.report.sweep import sweep_table
+from carjax.report.sweep import SUMMARY, rewrite_sweep_report, sweep_table
 
 
 def train(arguments: Namespace) -> int:
@@ -35,9 +35,10 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def report(arguments: Namespace) -> None:
-    if (arguments.run / "sweep.csv").exists():
-        raise CarjaxError(f"{arguments.run} is a sweep. Launch it again to write its report anew.")
-    print(f"Wrote {carjax.Report(arguments.run, arguments.root).write()}")
+    if (arguments.run / SUMMARY).exists():
+        print(f"Wrote {rewrite_sweep_report(arguments.run)}")
+    else:
+        print(f"Wrote {carjax.Report(arguments.run, arguments.root).write()}")
 
 
 def _sweep(arguments: Namespace) -> int:

@@ -32,7 +32,6 @@ class Verification:
 
     problem: Problem
     settings: Settings
-    on_unseen_models: bool
 
     @classmethod
     def plan(cls, dataset: Dataset, config: ConfigDict, tuned: bool, dimensions: int) -> Self:
@@ -70,7 +69,7 @@ class Verification:
         largest = min(dimensions, largest_size(len(photos), len(sizes)))
         pca_sizes = tuple(sorted({min(size, largest) for size in settings.pca_sizes}))
         fitting = (settings.rounds, settings.exact, settings.smoothing, settings.normalize)
-        return cls(problem, Settings(len(sizes), fold_count, pca_sizes, *fitting), unseen)
+        return cls(problem, Settings(len(sizes), fold_count, pca_sizes, *fitting))
 
     def rows(self, tested: bool) -> np.ndarray:
         fitted = self.problem.validation.features

@@ -17,7 +17,6 @@ from carjax.data.table import BOX, TEST, Dataset
 from carjax.devices import on_any_host
 from carjax.evaluation.loop import Passes
 from carjax.experiment.outcome import Located, Outcome
-from carjax.experiment.trainer import Prefix
 from carjax.feature_store import FeatureStore, keys_of
 from carjax.inference.saved import SavedModel
 from carjax.models.backbone import COMPILER_OPTIONS, Weights, weights_digest
@@ -30,6 +29,7 @@ from carjax.progress import progress_bar
 from carjax.storage import fingerprint
 from carjax.threads import map_ahead
 from carjax.training.feature_cache import Features, in_first_order
+from carjax.training.prefix import Prefix
 
 MOST_PRIOR_PHOTOS = 10_000
 

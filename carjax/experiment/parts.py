@@ -21,7 +21,7 @@ from carjax.evaluation.loop import Passes
 from carjax.evaluation.roles import Roles
 from carjax.experiment.outcome import Outcome
 from carjax.experiment.part_examiner import PartExaminer
-from carjax.experiment.trainer import Prefix, augmentation_of, train_and_test
+from carjax.experiment.trainer import train_and_test
 from carjax.inference.saved import SavedModel
 from carjax.models.backbone import Weights
 from carjax.models.network import Network, Variables
@@ -30,6 +30,7 @@ from carjax.training.feature_cache import Features
 from carjax.training.loop import Loop
 from carjax.training.optimizer import make_optimizer
 from carjax.training.part_step import DETECTORS, BoxTargets, PartFeed, PartUpdate
+from carjax.training.prefix import Prefix, augmentation_of
 from carjax.training.start import Start
 from carjax.training.state import State
 

@@ -3,15 +3,13 @@
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
 
 import jax
 import numpy as np
-import polars as pl
 from ml_collections import ConfigDict
 
 from carjax.data.augmentation import Augmentation
-from carjax.data.batches import Inputs, Photos, TrainingOrder, steps_per_epoch
+from carjax.data.batches import TrainingOrder, steps_per_epoch
 from carjax.data.splits import class_numbers, model_numbers
 from carjax.data.table import Dataset
 from carjax.devices import Devices
@@ -23,11 +21,12 @@ from carjax.evaluation.verification import Verification
 from carjax.experiment.outcome import Outcome
 from carjax.experiment.results import plan_verification
 from carjax.inference.saved import SavedModel
-from carjax.models.backbone import Backbone, Weights
+from carjax.models.backbone import Weights
 from carjax.models.network import Network, Variables, unit_length
-from carjax.training.feature_cache import Features, cached_features
+from carjax.training.feature_cache import Features
 from carjax.training.loop import Feed, Loop
 from carjax.training.optimizer import make_optimizer
+from carjax.training.prefix import Prefix, augmentation_of
 from carjax.training.start import Start
 from carjax.training.state import State
 from carjax.training.step import Targets, Update
@@ -42,39 +41,6 @@ class Phase:
     epochs: int
     heads_only: bool = False
     validates: bool = False
-
-
-@dataclass(frozen=True)
-class Prefix:
-    """A backbone split at the end of its frozen stages, and what a step is fed."""
-
-    inputs: Inputs
-    frozen: Weights  # On the devices. Empty if `inputs` are already its output.
-    tuned: Weights
-    augmentation: Augmentation
-
-    @classmethod
-    def of(
-        cls,
-        backbone: Backbone,
-        frozen: Weights,
-        tuned: Weights,
-        table: pl.DataFrame,
-        margin: float,
-        augmentation: Augmentation,
-        flipped: np.ndarray | None,
-        passes: Passes,
-    ) -> Self:
-        """The frozen stages' output is cached, unless augmentation changes it at every step."""
-        if augmentation or not frozen:
-            frozen = passes.devices.replicate(frozen)
-            return cls(Photos(table, backbone.cropper(margin)), frozen, tuned, augmentation)
-        features = cached_features(backbone, frozen, margin, table, passes, flipped)
-        return cls(features, {}, tuned, augmentation)
-
-
-def augmentation_of(config: ConfigDict) -> Augmentation:
-    return Augmentation(**{name: value for name, value in config.augment.items() if name != "flip"})
 
 
 def train_and_test(

@@ -11,11 +11,12 @@ import polars as pl
 from carjax.errors import CarjaxError
 from carjax.report.page import write_page
 from carjax.report.tables import Table, printable, write_csv
-from carjax.storage import written_whole
+from carjax.storage import read_json, write_json, written_whole
 
 if TYPE_CHECKING:
     from carjax.report.plot import Plot
 
+SUMMARY = "sweep.json"
 SPREAD = "/std"
 # The first of these that differs between the points ranks them.
 HEADLINES = (
@@ -125,6 +126,8 @@ def write_sweep_report(
     failures: Mapping[str, str],
     notice: str | None,
 ) -> None:
+    about = {"rank_by": rank_by, "failures": failures, "notice": notice}
+    write_json(folder / SUMMARY, about | {"table": table.to_dicts()})
     write_csv(folder / "sweep.csv", table)
     svg = None
     if metric := plotted_metric(table, rank_by):
@@ -135,6 +138,12 @@ def write_sweep_report(
         svg = plot.rendered("svg")
     shown = {"table": sweep_table(table, rank_by), "plot": svg}
     write_page(folder / "report.html", "sweep.html", failures=failures, notice=notice, **shown)
+
+
+def rewrite_sweep_report(folder: Path) -> Path:
+    saved = read_json(folder / SUMMARY)
+    write_sweep_report(folder, pl.DataFrame(saved.pop("table"), infer_schema_length=None), **saved)
+    return folder / "report.html"
 
 
 def _headlines(table: pl.DataFrame) -> list[str]:
