@@ -22,7 +22,7 @@ class ResNet(Architecture):
 
     @property
     def bfloat16_gains_on_cpu(self) -> bool:  # type: ignore[override]
-        return self.width >= 64
+        return self.bottleneck
 
     def stages(self, precision: str) -> dict[str, nn.Module]:
         blocks = {
