@@ -31,6 +31,8 @@ SURE = 0.7
 TIGHT_CROP_SCORE, TIGHT_CROP_AREA = 0.2, 0.6
 # A box repeats another if they overlap this much, or less but with one nearly inside the other.
 SAME_OVERLAP, NESTED_OVERLAP, NESTED_SHARE = 0.7, 0.4, 0.95
+# This keeps a pass's working memory under 32 MB. Above that, Linux hands it out anew each time.
+FRUGAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class Detector:
@@ -69,7 +71,7 @@ class Detector:
         return boxes[chosen] * (photo.size * 2), scores[chosen]
 
 
-@partial(jax.jit, static_argnums=0, compiler_options=COMPILER_OPTIONS)
+@partial(jax.jit, static_argnums=0, compiler_options=COMPILER_OPTIONS | FRUGAL)
 def _detect(network: detr.Detr, weights: Any, pixels: jax.Array) -> tuple[jax.Array, jax.Array]:
     mean, deviation = map(jnp.array, IMAGENET)
     outputs: Any = network.apply(weights, (pixels[None] / 255 - mean) / deviation)

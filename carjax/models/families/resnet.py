@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from carjax.models.convolution import max_pool
 from carjax.models.families.architecture import Architecture
 from carjax.models.layers import Conv, Weightless, batch_norm, mean_pool
+from carjax.models.precision import floating
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,9 @@ class Stem(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         x = batch_norm(train, "bn1")(Conv(self.width, 7, self.precision, 2, name="conv1")(x))
-        return nn.relu(max_pool(x, padding=1))
+        # The largest map of all. The next product would round it anyway.
+        x = x.astype(floating(self.precision))
+        return nn.relu(max_pool(x, padding=1)).astype(jnp.float32)
 
 
 class Residual(nn.Module):
