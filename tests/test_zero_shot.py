@@ -38,6 +38,20 @@ def test_labels_as_people_type_them(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Name\nAudi A4 2012\nLand Rover Defender\n",
+        "Our fleet;;\n\nYear;Brand;Model\n2012.0;Audi;A4\n;;\n;Land Rover;Defender\n",
+        ",make,model,year,count\n0,Audi,A4,2012,7\n1,Land Rover,Defender,n/a,3\n",
+    ],
+)
+def test_a_header_and_other_columns_are_no_labels(text, tmp_path):
+    (tmp_path / "labels.csv").write_text(text)
+    expected = [("Audi", "A4", "2012"), ("Land Rover", "Defender", None)]
+    assert parse_labels(tmp_path / "labels.csv") == expected
+
+
 def test_answers_are_the_softmax_of_cosines_with_names_embedded_once(
     siglip, photos, cli, tmp_path, monkeypatch
 ):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from carjax.config.defaults import DEFAULT_MARGIN
-from carjax.data.sources.layout import read_text
+from carjax.data.sources.car_names import read_car_names
 from carjax.data.taxonomy import ClassPath
 from carjax.errors import CarjaxError
 from carjax.inference.saved import SavedModel
@@ -73,7 +73,7 @@ def zero_shot_model(
 def parse_labels(labels: str | os.PathLike[str] | Sequence[str]) -> list[ClassPath]:
     """Splits names such as `Land Rover Defender 2020` into make, model and year."""
     if isinstance(labels, str | os.PathLike):
-        labels = read_text(Path(labels).expanduser()).splitlines()
+        labels = read_car_names(Path(labels).expanduser())
     names: dict[str, str] = {}
     for line in labels:
         # A spreadsheet may have put the name in quotes, or in several cells.

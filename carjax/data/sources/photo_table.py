@@ -44,7 +44,7 @@ def read_photo_table(path: Path) -> pl.DataFrame:
         elif name == "viewpoint":
             found.append(_words(cells, column, VIEWPOINT_WORDS | {"-1": None}).alias(name))
         elif name in CATEGORIES:
-            found.append(_categories(cells, column, name).alias(name))
+            found.append(categories(cells, column, name).alias(name))
         elif name in MEASURES:
             found.append(cells.numbers(column).replace(0, None).alias(name))
         elif name not in COLUMNS and name != "box":
@@ -52,13 +52,20 @@ def read_photo_table(path: Path) -> pl.DataFrame:
     return pl.DataFrame(found)
 
 
-def read_headed_table(path: Path) -> tuple[Cells, dict[str, int]]:
+def is_heading(cell: str, column: str, synonyms: dict[str, str]) -> bool:
+    return _plain(cell) in (column, *synonyms[column].split())
+
+
+def read_headed_table(
+    path: Path, needed: str = "image", synonyms: dict[str, str] = SYNONYMS
+) -> tuple[Cells, dict[str, int]]:
     """The rows under the header, and each column's place by its standard name."""
-    photo_names = {"image", *SYNONYMS["image"].split()}
-    cells = read_cells(path, lambda cell: _plain(cell) in photo_names, "an `image` column")
+    cells = read_cells(
+        path, lambda cell: is_heading(cell, needed, synonyms), f"the `{needed}` column"
+    )
     names = [_plain(cell or "") for cell in cells.frame.row(0)]
-    for standard, synonyms in SYNONYMS.items():
-        if standard not in names and (used := [n for n in synonyms.split() if n in names]):
+    for standard, others in synonyms.items():
+        if standard not in names and (used := [n for n in others.split() if n in names]):
             names[names.index(used[0])] = standard
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise CarjaxError(f"{path} has two columns called {repeated[0]}. Keep one.")
@@ -124,7 +131,7 @@ def _words(cells: Cells, column: int, meanings: dict[str, str | None]) -> pl.Ser
     return words.replace(meanings)
 
 
-def _categories(cells: Cells, column: int, name: str) -> pl.Series:
+def categories(cells: Cells, column: int, name: str) -> pl.Series:
     labels = cells.labels(column)
     cells.refuse(cells.text(column).str.contains("\n"), column, "runs over several lines")
     return one_spelling(labels if name in ("make", "model") else _without_decimals(labels))
