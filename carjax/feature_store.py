@@ -45,7 +45,7 @@ class FeatureStore:
 
         Args:
           compute: given the places of the missing keys, yields their rows in batches. The last
-            batch may be padded.
+            batch may be padded. A row of infinities marks a failure, and is not stored.
           agree: turns this host's mask of missing keys into the one that all hosts compute.
         """
         rows, absent = _matrix((len(keys), *shape)), np.ones(len(keys), bool)
@@ -59,8 +59,10 @@ class FeatureStore:
             done += len(places)
             chunk = missing[written:done]
             full = len(chunk) >= CHUNK_ROWS or len(chunk) * rows[0].nbytes >= CHUNK_BYTES
-            if full or done == len(missing):
-                self._write(keys[chunk], rows[chunk])
+            if len(chunk) and (full or done == len(missing)):
+                chunk = chunk[~np.isinf(rows[chunk]).reshape(len(chunk), -1).all(1)]
+                if len(chunk):
+                    self._write(keys[chunk], rows[chunk])
                 written = done
         return rows
 

@@ -14,7 +14,7 @@ from PIL import Image
 import carjax
 from carjax import CarjaxError
 from carjax.evaluation.calibration import sharpened
-from carjax.inference.embedder import Embedder
+from carjax.inference.embedder import NO_CAR, Embedder, embed_largest
 from carjax.inference.recognizer import Recognizer
 
 
@@ -180,6 +180,26 @@ def test_search_ranks_by_the_verifier_and_embeds_only_what_changed(
     assert found[str(folder / "04.jpg")] == pytest.approx(
         model.verify(photos[5], photos[5], False)["llr"], abs=1e-3
     )
+
+
+def test_a_gallery_tries_an_unreadable_photo_again_but_remembers_one_with_no_car(
+    model, folder, photos, monkeypatch
+):
+    locked, empty, asked = str(folder / "01.jpg"), str(folder / "02.jpg"), []
+    faults = {locked: "not readable (permission denied)", empty: NO_CAR}
+
+    def embed(images, *settings):
+        asked.append(images)
+        return ((name, faults.get(name, found)) for name, found in embed_largest(images, *settings))
+
+    def searched():
+        return {match["image"] for match in model.search(photos[5], folder, False, 99)}
+
+    monkeypatch.setattr("carjax.inference.gallery.embed_largest", embed)
+    assert searched() == set(map(str, folder.iterdir())) - {locked, empty}
+    del faults[locked]
+    assert searched() == set(map(str, folder.iterdir())) - {empty}
+    assert asked[1] == [locked]
 
 
 def test_a_color_run_on_the_same_backbone_shares_its_pass(run, photos, tmp_path):

@@ -11,7 +11,7 @@ import numpy as np
 from carjax.data.photos import photo_stamp
 from carjax.errors import CarjaxError
 from carjax.feature_store import FeatureStore, keys_of
-from carjax.inference.embedder import Embedder, embed_largest
+from carjax.inference.embedder import NO_CAR, Embedder, embed_largest
 from carjax.inference.matcher import Matcher
 from carjax.inference.photos import Photos, each_photo
 from carjax.models.backbone import weights_digest
@@ -47,7 +47,8 @@ class Gallery:
                 for image, found in embed_largest([images[n] for n in missing], embedder, detector):
                     if isinstance(found, str):
                         log.warning("Left out %s: %s", image, found)
-                        yield np.full((1, size), np.nan)
+                        # That a photo has no car is remembered. A failure to read it may pass.
+                        yield np.full((1, size), np.nan if found == NO_CAR else np.inf)
                     else:
                         yield matcher.project(found[None])
                     bar.update()
@@ -59,6 +60,7 @@ class Gallery:
         )
         keys = keys_of((os.path.abspath(image), photo_stamp(image)) for image in images)  # noqa: PTH100
         projected = FeatureStore(name).gather(keys, (size,), compute)
+        projected[np.isinf(projected[:, 0])] = np.nan
         return cls.of(images, projected, matcher)
 
     @classmethod
