@@ -1,4 +1,4 @@
-"""python -m benchmarks.int8 STANFORD_DIR: what int8 costs against float32, on training photos.
+"""python -m benchmarks.int8 CONFIG DIR: what int8 costs against float32, on training photos.
 
 A backbone takes int8 by default only if it passes here. The test photos play no part.
 """
@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from ml_collections import ConfigDict
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold
 
 import carjax
 from carjax.config import override
-from carjax.config.defaults import DEFAULT_BACKBONE
 from carjax.data.loading import load_dataset
 from carjax.data.splits import class_numbers
 from carjax.data.table import TRAIN
@@ -40,30 +40,32 @@ def classification_error(embeddings: np.ndarray, classes: np.ndarray, prior: flo
     return wrong / len(classes)
 
 
-def errors(root: Path, name: str, precision: str) -> dict[str, float]:
-    config = override(carjax.load_config("stanford_cars"), {"data.root": root})
+def errors(config: ConfigDict, precision: str) -> dict[str, float]:
     dataset = load_dataset(config.data)
     dataset = dataset.with_table(table := dataset.rows(TRAIN))
-    (backbone, weights), rows = load_backbone(name), np.arange(len(table))
+    (backbone, weights), rows = load_backbone(config.model.backbone), np.arange(len(table))
     passes = Passes.for_config(config, Devices.dividing())
     features = cached_features(
         backbone.configured(precision), weights, config.data.margin, table, passes
     )
     embeddings = np.asarray(unit_length(features[rows]))
-    plan = Verification.plan(dataset, config, False, embeddings.shape[1])
-    metrics = verification_metrics(plan.run(rows, embeddings, False).validation, "")
     top1 = classification_error(embeddings, class_numbers(table), config.heads.tree.prior)
+    metrics = {}
+    if config.verifier.enabled:
+        plan = Verification.plan(dataset, config, False, embeddings.shape[1])
+        metrics = verification_metrics(plan.run(rows, embeddings, False).validation, "")
     rates = {name: rate for name, rate in metrics.items() if name.endswith("joint_bayesian/eer")}
     return {"top-1 error": top1, **rates}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", help="such as stanford_cars:backbone=NAME, or color")
     parser.add_argument("root", type=Path)
-    parser.add_argument("--backbone", default=DEFAULT_BACKBONE)
     options = parser.parse_args()
     show_progress()
-    lossy, exact = (errors(options.root, options.backbone, p) for p in ("int8", "float32"))
+    config = override(carjax.load_config(options.config), {"data.root": options.root})
+    lossy, exact = (errors(config, precision) for precision in ("int8", "float32"))
     for figure in exact:
         print(f"{figure}: float32 {exact[figure]:.4f}, int8 {lossy[figure]:.4f}")
     if any(lossy[figure] - exact[figure] > MOST_COST for figure in exact):
