@@ -69,6 +69,13 @@ def test_the_page_is_whole_offline_and_fits_the_screen(which, width, browser, re
         assert all(name in page.inner_text("body") for name in HOSTILE[:2])
 
 
+def test_a_large_backbone_gets_fewer_maps(run):
+    report = carjax.Report(run)
+    assert len(report.attention().cards) == 4
+    report.summary["parameters"] = 316_000_000
+    assert [len(report.attention(count).cards) for count in (None, 3)] == [2, 3]
+
+
 def test_every_figure_is_a_file_and_names_stay_text_in_it(run, odd_run):
     expected = {f"{name}.{suffix}" for name in PLOTS.split() for suffix in ("svg", "pdf")}
     expected |= {f"{name}.jpg" for name in SHEETS.split()}

@@ -28,6 +28,8 @@ from carjax.storage import read_json, written_whole
 PathLike = str | os.PathLike[str]
 GROUPS = ("level", "viewpoint", "make")
 MOST_ATTRIBUTES = 12
+# A map takes 26 passes of the backbone, so a large backbone gets fewer maps.
+MOST_MAPS, MAPPED_PARAMETERS = 4, 700_000_000
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,9 @@ class Report:
     def neurons(self, numbers: Sequence[int] | None = None) -> Sheet:
         return self._sheets.neurons(numbers)
 
-    def attention(self, count: int = 4) -> Sheet:
+    def attention(self, count: int | None = None) -> Sheet:
+        if count is None:
+            count = min(max(MAPPED_PARAMETERS // self.summary["parameters"], 1), MOST_MAPS)
         explains = (
             self._model or (self.workdir / "model").is_dir()
         ) and self.evidence.parts.is_empty()
