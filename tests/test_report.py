@@ -73,7 +73,7 @@ def test_a_large_backbone_gets_fewer_maps(run):
     report = carjax.Report(run)
     assert len(report.attention().cards) == 4
     report.summary["parameters"] = 316_000_000
-    assert [len(report.attention(count).cards) for count in (None, 3)] == [2, 3]
+    assert [len(report.attention(count).cards) for count in (None, 3)] == [1, 3]
 
 
 def test_every_figure_is_a_file_and_names_stay_text_in_it(run, odd_run):

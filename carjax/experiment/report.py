@@ -29,7 +29,7 @@ PathLike = str | os.PathLike[str]
 GROUPS = ("level", "viewpoint", "make")
 MOST_ATTRIBUTES = 12
 # A map takes 26 passes of the backbone, so a large backbone gets fewer maps.
-MOST_MAPS, MAPPED_PARAMETERS = 4, 700_000_000
+MOST_MAPS, MAPPED_PARAMETERS = 4, 400_000_000
 
 
 @dataclass(frozen=True)
