@@ -59,10 +59,8 @@ class FeatureStore:
             done += len(places)
             chunk = missing[written:done]
             full = len(chunk) >= CHUNK_ROWS or len(chunk) * rows[0].nbytes >= CHUNK_BYTES
-            if len(chunk) and (full or done == len(missing)):
-                chunk = chunk[~np.isinf(rows[chunk]).reshape(len(chunk), -1).all(1)]
-                if len(chunk):
-                    self._write(keys[chunk], rows[chunk])
+            if full or done == len(missing):
+                self._write(keys[chunk], rows[chunk])
                 written = done
         return rows
 
@@ -81,6 +79,10 @@ class FeatureStore:
                 yield places[places >= 0], chunk["features"][places >= 0]
 
     def _write(self, keys: np.ndarray, features: np.ndarray) -> None:
+        failed = np.isinf(features).all(tuple(range(1, features.ndim)))
+        if failed.all():
+            return
+        keys, features = keys[~failed], features[~failed]
         chunk = np.empty(
             len(keys), [("key", KEY), ("features", features.dtype, features.shape[1:])]
         )

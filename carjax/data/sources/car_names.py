@@ -3,12 +3,11 @@
 import re
 from pathlib import Path
 
-import polars as pl
-
 from carjax.data.sources.layout import read_text
 from carjax.data.sources.photo_table import SYNONYMS, categories, is_heading, read_headed_table
 from carjax.data.sources.spreadsheet import SEPARATORS, TITLE_LINES
 from carjax.data.table import LEVELS
+from carjax.data.taxonomy import class_name
 
 HEADINGS = SYNONYMS | {"model": f"{SYNONYMS['model']} name models classes labels names"}
 
@@ -19,6 +18,5 @@ def read_car_names(path: Path) -> list[str]:
     if not any(is_heading(cell, "model", HEADINGS) for cell in first_cells):
         return lines
     cells, columns = read_headed_table(path, "model", HEADINGS)
-    levels = [categories(cells, columns[n], n).alias(n) for n in LEVELS if n in columns]
-    names = pl.concat_str(pl.all(), separator=" ", ignore_nulls=True)
-    return pl.DataFrame(levels).select(names).to_series().to_list()
+    levels = [categories(cells, columns[n], n) for n in LEVELS if n in columns]
+    return list(map(class_name, zip(*levels, strict=True)))
