@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 
 from benchmarks import networks, photos, twins, verifier
-from carjax.data.photos import find_photos
+from carjax.data.files import find_photos
 from carjax.data.sources import sample_folder
 from carjax.threads import core_count
 

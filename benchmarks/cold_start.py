@@ -11,7 +11,7 @@ import carjax
 from benchmarks.processes import timed
 from carjax.config import override
 from carjax.data.loading import load_dataset
-from carjax.experiment.run_folder import Run
+from carjax.jobs.run_folder import Run
 from carjax.models.hub import WEIGHTS_FILE, fetch
 
 

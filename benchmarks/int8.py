@@ -18,8 +18,8 @@ from carjax.data.loading import load_dataset
 from carjax.data.splits import class_numbers
 from carjax.data.table import TRAIN
 from carjax.devices import Devices
-from carjax.evaluation.loop import Passes
-from carjax.evaluation.verification import Verification, verification_metrics
+from carjax.evaluators.loop import Passes
+from carjax.evaluators.verification_plan import Verification, verification_metrics
 from carjax.models.network import unit_length
 from carjax.models.pretrained import load_backbone
 from carjax.models.scaler import Scaler
@@ -52,7 +52,7 @@ def errors(config: ConfigDict, precision: str) -> dict[str, float]:
     top1 = classification_error(embeddings, class_numbers(table), config.heads.tree.prior)
     metrics = {}
     if config.verifier.enabled:
-        plan = Verification.plan(dataset, config, False, embeddings.shape[1])
+        plan = Verification.plan(dataset, config, np.zeros(len(table), bool), embeddings.shape[1])
         metrics = verification_metrics(plan.run(rows, embeddings, False).validation, "")
     rates = {name: rate for name, rate in metrics.items() if name.endswith("joint_bayesian/eer")}
     return {"top-1 error": top1, **rates}

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import carjax
 from benchmarks.processes import timed
-from carjax.data.photos import find_photos
+from carjax.data.files import find_photos
 from carjax.storage import remove
 
 

@@ -17,9 +17,9 @@ from benchmarks.race import Race
 from benchmarks.trainers import CLASSES, OurTrainer, TheirTrainer
 from benchmarks.twins import BATCH_SIZE, DEVICE, VIT, inference, twins
 from carjax.config.defaults import DEFAULT_DETECTOR
-from carjax.data.batches import Photos, prefetched
-from carjax.data.photos import find_photos
-from carjax.data.pixels import Cropper
+from carjax.data.files import find_photos
+from carjax.data.images import Cropper
+from carjax.data.pipeline import Photos, prefetched
 from carjax.data.table import examples
 from carjax.inference.embedder import Embedder, embed_largest
 from carjax.models.detector import Detector, _detect

@@ -40,7 +40,7 @@ class Devices:
         return cls(Mesh(np.array(chosen), ("batch",)))
 
     @property
-    def everywhere(self) -> NamedSharding:
+    def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
 
     def photo_batch_size(self, requested: int | None) -> int:
@@ -56,7 +56,7 @@ class Devices:
 
     def replicate(self, arrays: Any) -> Any:
         on_host = jax.tree.map(np.asarray, arrays)
-        return jax.make_array_from_process_local_data(self.everywhere, on_host)
+        return jax.make_array_from_process_local_data(self.replicated, on_host)
 
 
 def photos_a_device() -> int:
@@ -84,12 +84,12 @@ def _one_behind(results: Iterable[Any]) -> Iterator[Any]:
     yield from jax.device_get(waiting)
 
 
-def own_share(batch: np.ndarray) -> np.ndarray:
+def local_shard(batch: np.ndarray) -> np.ndarray:
     """The rows of a batch that this host loads."""
     return np.split(batch, jax.process_count())[jax.process_index()]
 
 
-def is_lead() -> bool:
+def is_process_zero() -> bool:
     """One host writes the run folder."""
     return jax.process_index() == 0
 
@@ -100,10 +100,10 @@ def on_any_host(flags: np.ndarray | bool) -> np.ndarray:
     return multihost_utils.process_allgather(np.asarray(flags)).any(axis=0)
 
 
-def on_lead(action: Callable[[], Result]) -> Result | None:
+def on_process_zero(action: Callable[[], Result]) -> Result | None:
     """The other hosts wait for the lead to do it, and stop too if it is refused."""
     try:
-        result = action() if is_lead() else None
+        result = action() if is_process_zero() else None
     except CarjaxError:
         on_any_host(True)
         raise

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from carjax.errors import CarjaxError
-from carjax.storage import PARTIAL_SUFFIX, cache_folder, written_whole
+from carjax.storage import PARTIAL_SUFFIX, atomic_write, cache_folder
 
 KEY = np.dtype("S32")
 DEFAULT_CAP_GB = 20
@@ -93,7 +93,7 @@ class FeatureStore:
             return
         self._room -= chunk.nbytes
         name = hashlib.sha256(keys.tobytes()).hexdigest()[:32]
-        with written_whole(self._folder / f"{name}.npy") as draft, draft.open("wb") as file:
+        with atomic_write(self._folder / f"{name}.npy") as draft, draft.open("wb") as file:
             np.save(file, chunk)
             file.flush()
             os.fsync(file.fileno())

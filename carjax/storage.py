@@ -28,7 +28,7 @@ def cache_folder(*parts: str) -> Path:
 
 
 @contextmanager
-def written_whole(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a draft path for a file or folder, which takes the name `path` once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
@@ -39,14 +39,14 @@ def written_whole(path: Path) -> Iterator[Path]:
         remove(draft)
 
 
-def make_once(path: Path, make: Callable[[Path], None]) -> None:
+def create_once(path: Path, make: Callable[[Path], None]) -> None:
     """Has `make` write `path` unless it exists, however many processes ask at one time."""
     if path.exists():
         return
     with FileLock(path.with_name(f".{path.name}.lock")):
         if not path.exists():
             remove_drafts(path.parent, of=path.name)
-            with written_whole(path) as draft:
+            with atomic_write(path) as draft:
                 make(draft)
 
 
@@ -64,7 +64,7 @@ def remove(path: Path) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
-    with written_whole(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")
 
 

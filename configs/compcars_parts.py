@@ -23,6 +23,6 @@ def sweep_parts() -> Iterator[dict]:
 
 
 def conclude_parts(points: list) -> dict[str, dict[str, float]]:
-    from carjax.experiment.vote import vote_of_runs
+    from carjax.jobs.vote import vote_of_runs
 
     return {"vote": vote_of_runs(points)}

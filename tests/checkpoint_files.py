@@ -9,8 +9,8 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from carjax.models import detr, text
-from carjax.models.catalog import BACKBONES
 from carjax.models.families.siglip import Siglip
+from carjax.models.registry import BACKBONES
 from carjax.models.torch_weights import _name
 
 TOWER = {

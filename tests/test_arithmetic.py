@@ -14,12 +14,12 @@ from conftest import QUICK, small
 import carjax
 from carjax import devices
 from carjax.models import precision
-from carjax.models.catalog import BACKBONES
 from carjax.models.convolution import convolve
 from carjax.models.families import transformer
 from carjax.models.families.siglip import Siglip
 from carjax.models.layers import batch_norm
 from carjax.models.precision import dense, prepared, product
+from carjax.models.registry import BACKBONES
 
 
 def normal(*shapes):

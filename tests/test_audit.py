@@ -9,7 +9,7 @@ from conftest import small
 from carjax import CarjaxError
 from carjax.data.loading import load_dataset
 from carjax.data.table import examples
-from carjax.experiment.label_errors import rank_suspects
+from carjax.jobs.label_errors import rank_suspects
 
 TABLE = """image,make,model,year,x1,y1,x2,y2,split
 0.jpg,A,x,2012,,,,,train

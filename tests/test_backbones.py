@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 from carjax import CarjaxError
 from carjax.models import hub
 from carjax.models.backbone import Backbone
-from carjax.models.catalog import BACKBONES
 from carjax.models.pretrained import load_backbone
+from carjax.models.registry import BACKBONES
 from carjax.models.sizes import size_of
 
 

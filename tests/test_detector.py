@@ -4,7 +4,7 @@ import numpy as np
 from checkpoint_files import write_detr
 from conftest import small
 
-from carjax.experiment.boxes import load_photos
+from carjax.jobs.boxes import load_photos
 from carjax.models.detector import Detector, choose
 
 

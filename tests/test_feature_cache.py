@@ -9,10 +9,10 @@ import pytest
 from conftest import small
 
 from carjax import feature_store
-from carjax.data.batches import Photos
 from carjax.data.loading import load_dataset
+from carjax.data.pipeline import Photos
 from carjax.devices import Devices
-from carjax.evaluation.loop import Passes
+from carjax.evaluators.loop import Passes
 from carjax.feature_store import FeatureStore, keys_of
 from carjax.models.families import resnet
 from carjax.models.pretrained import load_backbone

@@ -8,11 +8,11 @@ from sklearn.metrics import balanced_accuracy_score, top_k_accuracy_score
 from carjax.config import classifier, head
 from carjax.data.table import examples
 from carjax.devices import Devices
-from carjax.evaluation.calibration import fit_sharpness
-from carjax.evaluation.loop import Passes, evaluate
-from carjax.models.catalog import BACKBONES
+from carjax.evaluators.calibration import fit_sharpness
+from carjax.evaluators.loop import Passes, evaluate
 from carjax.models.heads import Categorical, Continuous, Tree
 from carjax.models.network import Network, Variables
+from carjax.models.registry import BACKBONES
 from carjax.models.scaler import Scaler
 
 PATHS = [("A", "x", "1"), ("A", "x", "2"), ("A", "y", None), ("B", "x", "1")]

@@ -13,7 +13,7 @@ from PIL import Image
 
 import carjax
 from carjax import CarjaxError
-from carjax.evaluation.calibration import sharpened
+from carjax.evaluators.calibration import sharpened
 from carjax.inference.embedder import NO_CAR, Embedder, embed_largest
 from carjax.inference.recognizer import Recognizer
 

@@ -4,7 +4,7 @@ from scipy.stats import multivariate_normal
 from sklearn.metrics import roc_auc_score
 
 from carjax import CarjaxError, JointBayesian
-from carjax.verification.joint_bayesian import Verifier
+from carjax.verification.joint_bayesian import JointBayesianModel
 
 
 def clusters(classes=30, dimensions=6, seed=0, most=8):
@@ -90,7 +90,7 @@ def test_what_cannot_be_fitted_is_refused(features, labels, reason):
 def test_a_normalizing_verifier_ignores_a_features_distance_from_the_center():
     rng = np.random.default_rng(0)
     ratios = np.array([4.0, 1.0, 0.0])
-    verifier = Verifier(np.ones(5), rng.normal(size=(5, 3)), ratios, normalizes=True)
+    verifier = JointBayesianModel(np.ones(5), rng.normal(size=(5, 3)), ratios, normalizes=True)
     offsets = rng.normal(size=(6, 5))
     near, far = verifier.project(1 + offsets), verifier.project(1 + 7 * offsets)
     np.testing.assert_allclose(near, far, rtol=1e-4)

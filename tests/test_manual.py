@@ -12,8 +12,8 @@ import carjax
 from carjax.cli.arguments import parse
 from carjax.cli.configs import config_of
 from carjax.config.checks import checked
-from carjax.experiment.sweep import named_sweep
 from carjax.inference import recognizer
+from carjax.jobs.sweep import named_sweep
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 # These need a download, a cluster or minutes, and their own tests. Here they are only checked.

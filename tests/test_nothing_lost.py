@@ -8,7 +8,7 @@ from conftest import SMALL, finish, flags, launch, small
 
 import carjax
 from carjax import CarjaxError
-from carjax.experiment.run_folder import Run
+from carjax.jobs.run_folder import Run
 from carjax.training.checkpoints import Checkpoints
 
 # A cached prefix under a tuned top with batch statistics, so that all of it is shared out.

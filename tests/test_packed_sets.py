@@ -11,10 +11,10 @@ from conftest import small
 from stanford_files import NAMES, write_devkit
 
 from carjax import CarjaxError
-from carjax.data.batches import Photos
+from carjax.data.files import read_photo
+from carjax.data.images import Cropper
 from carjax.data.loading import load_dataset
-from carjax.data.photos import read_photo
-from carjax.data.pixels import Cropper
+from carjax.data.pipeline import Photos
 from carjax.data.records import all_records
 from carjax.data.sources import parquet
 

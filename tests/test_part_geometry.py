@@ -9,7 +9,7 @@ from sklearn.mixture import GaussianMixture
 from sklearn.neighbors import NearestNeighbors
 
 from carjax.config.defaults import CONSTRAINTS
-from carjax.models.boxes import overlap
+from carjax.models.boxes import iou
 from carjax.parts.detectors import Guesses
 from carjax.parts.joint import best_layout, log_constraint
 from carjax.parts.losses import HARD_NEGATIVES, detection_loss
@@ -129,5 +129,5 @@ def test_selective_search_finds_a_plain_shape_and_repeats_itself():
     pixels = np.full((200, 200, 3), 90, np.uint8)
     pixels[40:80, 100:180] = 220, 30, 30
     boxes = selective_search(pixels)
-    assert overlap(boxes, np.array([0.5, 0.2, 0.9, 0.4])).max() > 0.85
+    assert iou(boxes, np.array([0.5, 0.2, 0.9, 0.4])).max() > 0.85
     np.testing.assert_array_equal(boxes, selective_search(pixels))

@@ -12,8 +12,8 @@ from carjax.config.defaults import CONSTRAINTS
 from carjax.data.sources import read_source
 from carjax.data.table import BOX
 from carjax.errors import CarjaxError
-from carjax.experiment.sweep import named_sweep
-from carjax.models.boxes import overlap
+from carjax.jobs.sweep import named_sweep
+from carjax.models.boxes import iou
 
 SETTINGS = QUICK | {"model.image_size": 64, "train.epochs": 15, "eval.every": 15}
 
@@ -55,7 +55,7 @@ def test_the_figures_are_those_of_predicts_boxes(part_run, tested, cars):
         for id, car in zip(tested.table["id"], cars, strict=True):
             found = np.array([part["box"] for part in car["parts"] if part["name"] == name])
             if (id, name) in truth:
-                hits.append(len(found) and overlap(found[0], np.array(truth[id, name])) >= 0.5)
+                hits.append(len(found) and iou(found[0], np.array(truth[id, name])) >= 0.5)
             else:
                 false.append(len(found))
         rates.append([np.mean(hits), np.mean(false)])

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from carjax.data.photos import find_photos
-from carjax.data.pixels import Cropper, UnreadablePhoto
+from carjax.data.files import find_photos
+from carjax.data.images import Cropper, UnreadablePhoto
 
 CROPPER = Cropper(32, 0.0, "bilinear")
 

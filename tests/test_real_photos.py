@@ -13,9 +13,9 @@ from carjax.config import override
 from carjax.data.loading import load_dataset
 from carjax.data.taxonomy import Taxonomy, class_name
 from carjax.devices import Devices
-from carjax.evaluation.loop import Passes
+from carjax.evaluators.loop import Passes
 from carjax.inference.answers import Answerer
-from carjax.models.boxes import overlap
+from carjax.models.boxes import iou
 from carjax.models.detector import Detector
 from carjax.training.feature_cache import cached_features
 
@@ -142,7 +142,7 @@ def test_the_detector_finds_the_main_car_and_nothing_in_an_empty_photo(real, rec
         for row in csv.DictReader(file):
             boxes, _ = detector.find(Image.open(real / "scenes" / row["image"]).convert("RGB"))
             truth = np.array([row[edge] for edge in ("x1", "y1", "x2", "y2")], float)
-            found += (overlap(boxes[:1], truth) >= 0.7).any()
+            found += (iou(boxes[:1], truth) >= 0.7).any()
     record_property("found", found)
     assert found >= 47
     assert not len(detector.find(Image.new("RGB", (400, 300), "skyblue"))[0])

@@ -6,11 +6,11 @@ import pytest
 from PIL import Image
 from scipy.io import loadmat
 
-from carjax.data.sample import draw_sample
-from carjax.data.sample.body import build_car
-from carjax.data.sample.designs import models_of
-from carjax.data.sample.photos import AZIMUTH_OF_VIEWPOINT, PAINTS, WEB_SIZE
-from carjax.data.sample.render import SUPERSAMPLING, Camera, draw_mesh
+from carjax.synthetic import draw_sample
+from carjax.synthetic.body import build_car
+from carjax.synthetic.designs import models_of
+from carjax.synthetic.photos import AZIMUTH_OF_VIEWPOINT, PAINTS, WEB_SIZE
+from carjax.synthetic.render import SUPERSAMPLING, Camera, draw_mesh
 
 
 @pytest.fixture(scope="module")

@@ -3,12 +3,12 @@ import polars as pl
 import pytest
 from conftest import small
 
-from carjax.data.batches import TrainingOrder, prefetched
 from carjax.data.loading import load_dataset, with_splits
 from carjax.data.pairs import draw_pairs
-from carjax.data.splits import deal_models, model_numbers, set_models_aside
+from carjax.data.pipeline import TrainingOrder, prefetched
+from carjax.data.splits import model_folds, model_numbers, set_models_aside
 from carjax.data.table import Dataset, examples
-from carjax.evaluation.roles import Roles
+from carjax.evaluators.roles import Roles
 
 
 def random_table(seed, size=900):
@@ -28,7 +28,7 @@ def split_sample(**changes):
 @pytest.mark.parametrize("seed", range(3))
 def test_pairs_follow_the_rules_within_folds_of_whole_models(seed):
     table = random_table(seed)
-    folds = deal_models(table, 5, seed)
+    folds = model_folds(table, 5, seed)
     assert (
         table.with_columns(fold=folds).group_by("model").agg(pl.n_unique("fold"))["fold"].max() == 1
     )

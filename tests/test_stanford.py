@@ -50,7 +50,11 @@ def test_all_real_layouts_hold_the_same_rows_in_the_official_order(real, tmp_pat
         assert list(map(class_name, taxonomy.leaves)) == official
         assert [len(classes) for classes in taxonomy.classes.values()] == [49, 189, 196]
         contents.append(
-            sorted(dataset.table.drop("id", "image", "viewpoint", "part", "color", "digest").rows())
+            sorted(
+                dataset.table.drop(
+                    "id", "image", "viewpoint", "part", "color", "digest", "group"
+                ).rows()
+            )
         )
     assert contents[0] == contents[1] == contents[2]
 

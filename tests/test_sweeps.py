@@ -8,10 +8,10 @@ from stanford_files import write_devkit
 import carjax
 from carjax.config.loading import SHIPPED, run_config_file
 from carjax.config.recipes import RECIPES
-from carjax.experiment.run_folder import Run
-from carjax.experiment.sweep import named_sweep
-from carjax.experiment.vote import vote
-from carjax.models.catalog import BACKBONES
+from carjax.jobs.run_folder import Run
+from carjax.jobs.sweep import named_sweep
+from carjax.jobs.vote import vote
+from carjax.models.registry import BACKBONES
 
 CONFIGS = sorted(path.stem for path in SHIPPED.glob("*.py"))
 SWEEPS = [

@@ -7,8 +7,8 @@ from scipy.special import log_softmax
 
 import carjax
 from carjax import CarjaxError
-from carjax.models.catalog import BACKBONES
 from carjax.models.pretrained import load_backbone
+from carjax.models.registry import BACKBONES
 from carjax.training.margin import LOGIT_SCALE, angular_margin_loss
 from carjax.training.optimizer import make_optimizer, schedule
 

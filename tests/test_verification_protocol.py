@@ -7,7 +7,7 @@ from sklearn.svm import SVC
 
 from carjax import CarjaxError, JointBayesian
 from carjax.verification import svm
-from carjax.verification.decision import Decision
+from carjax.verification.calibration import Calibrator
 from carjax.verification.protocol import Pairs, Problem, Settings, Trial, verify
 from carjax.verification.roc import accuracy, roc
 
@@ -103,7 +103,7 @@ def test_svm_decides_as_scikit_learns_polynomial_kernel_does():
 def test_decision_gives_true_probabilities_and_the_rate_asked_for():
     rng = np.random.default_rng(0)
     same = np.arange(20_000) % 2 == 0
-    decision = Decision.fitted(5 * (rng.normal(size=20_000) + 2 * same - 1), same, np.array(0))
+    decision = Calibrator.fitted(5 * (rng.normal(size=20_000) + 2 * same - 1), same, np.array(0))
     assert decision.probability(np.array(5)) == pytest.approx(1 / (1 + np.exp(-2)), abs=0.01)
     assert decision.threshold_at(0.01) == pytest.approx(5 * (2.326 - 1), abs=0.4)
     with pytest.raises(CarjaxError, match="false-accept rate"):

@@ -8,7 +8,8 @@ from scipy.special import softmax
 
 import carjax
 from carjax import CarjaxError
-from carjax.inference.zero_shot import catalog, parse_labels
+from carjax.data.sources.car_names import parse_labels
+from carjax.inference.zero_shot import catalog
 from carjax.models.heads import Categorical
 from carjax.models.scaler import Scaler
 from carjax.models.text import TextTower
@@ -29,7 +30,7 @@ def test_labels_as_people_type_them(tmp_path):
     lines = ["Land Rover Range Rover 2012", "", ' "Audi,  A4" ', "audi a4", "2019 Kia Rio"]
     text = "\ufeff" + "\r\n".join([*lines, "Peugeot 2008", "tractor"])
     (tmp_path / "labels.txt").write_bytes(text.encode())
-    assert parse_labels(tmp_path / "labels.txt") == [
+    assert parse_labels(tmp_path / "labels.txt", catalog()) == [
         ("Land Rover", "Range Rover", "2012"),
         ("Audi", "A4", None),
         ("Kia", "Rio", "2019"),
@@ -49,7 +50,7 @@ def test_labels_as_people_type_them(tmp_path):
 def test_a_header_and_other_columns_are_no_labels(text, tmp_path):
     (tmp_path / "labels.csv").write_text(text)
     expected = [("Audi", "A4", "2012"), ("Land Rover", "Defender", None)]
-    assert parse_labels(tmp_path / "labels.csv") == expected
+    assert parse_labels(tmp_path / "labels.csv", catalog()) == expected
 
 
 def test_answers_are_the_softmax_of_cosines_with_names_embedded_once(

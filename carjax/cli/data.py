@@ -11,7 +11,7 @@ EXAMPLES_SHOWN = 10
 
 
 def audit(arguments: Namespace) -> None:
-    from carjax.experiment.audit import audit
+    from carjax.jobs.audit import audit
 
     report = audit(config_of(arguments), arguments.labels, arguments.workdir, not arguments.quick)
     if arguments.json:
@@ -45,7 +45,7 @@ def prepare(arguments: Namespace) -> None:
 
 
 def backbones(arguments: Namespace) -> None:
-    from carjax.models.catalog import BACKBONES
+    from carjax.models.registry import BACKBONES
     from carjax.models.sizes import size_of
     from carjax.progress import progress_bar
 

@@ -9,9 +9,9 @@ import jax
 import carjax
 from carjax.cli.configs import config_of, without_recipe
 from carjax.cli.printing import print_run, print_table
-from carjax.devices import is_lead
+from carjax.devices import is_process_zero
 from carjax.errors import CarjaxError
-from carjax.experiment.sweep import Point, grid, named_sweep, sweep
+from carjax.jobs.sweep import Point, grid, named_sweep, sweep
 from carjax.report.sweep import SUMMARY, rewrite_sweep_report, sweep_table
 
 
@@ -22,7 +22,7 @@ def train(arguments: Namespace) -> int:
     if arguments.sweep_index is not None or arguments.rank_by:
         raise CarjaxError("--sweep_index and --rank_by go with --sweep or --grid.")
     run = carjax.train(config_of(arguments), arguments.workdir)
-    if is_lead():
+    if is_process_zero():
         print_run(run)
     return 0
 
@@ -30,7 +30,7 @@ def train(arguments: Namespace) -> int:
 def evaluate(arguments: Namespace) -> None:
     _join_hosts(arguments)
     run = carjax.evaluate(arguments.run, config_of(arguments), arguments.workdir)
-    if is_lead():
+    if is_process_zero():
         print_run(run)
 
 
@@ -51,7 +51,7 @@ def _sweep(arguments: Namespace) -> int:
     result = sweep(
         config, points, arguments.workdir, arguments.sweep_index, arguments.rank_by, conclude
     )
-    if is_lead() and len(result.table):
+    if is_process_zero() and len(result.table):
         print_table(sweep_table(result.table, result.rank_by))
         print(f"sweep.csv, sweep.png and report.html are in {result.workdir}")
     for point, reason in result.failures.items():
@@ -70,5 +70,5 @@ def _join_hosts(arguments: Namespace) -> None:
             f"Could not join the other hosts ({error}). Outside Slurm or MPI, give --coordinator,"
             " --num_processes and --process_id."
         ) from error
-    if not is_lead():
+    if not is_process_zero():
         logging.getLogger("carjax").setLevel(logging.ERROR)

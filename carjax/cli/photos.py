@@ -13,15 +13,15 @@ from carjax.cli.records import Record, print_csv, print_json, print_tables
 from carjax.config.defaults import DEFAULT_DETECTOR, DEFAULT_MARGIN
 from carjax.errors import CarjaxError
 from carjax.inference.drawing import draw
+from carjax.inference.inputs import each_photo
 from carjax.inference.loading import load
-from carjax.inference.photos import each_photo
 from carjax.inference.recognizer import Recognizer
 from carjax.inference.saved import SavedModel
 from carjax.models.network import Network, Variables
 from carjax.models.pretrained import load_backbone
 from carjax.progress import progress_bar
 from carjax.report.tables import Table, printable
-from carjax.storage import fingerprint, written_whole
+from carjax.storage import atomic_write, fingerprint
 
 
 def predict(arguments: Namespace) -> int:
@@ -92,7 +92,7 @@ def embed(arguments: Namespace) -> int:
         recognizer = Recognizer([headless], detector, exact=arguments.precision == "float32")
     shape, failures = (len(photos), recognizer.feature_count()), 0
     with (
-        written_whole(arguments.output) as draft,
+        atomic_write(arguments.output) as draft,
         progress_bar("Embedding", len(photos), "photo") as bar,
     ):
         rows = np.lib.format.open_memmap(draft, "w+", np.float32, shape)
@@ -122,6 +122,6 @@ def _save_drawn(record: Record, folder: Path) -> str:
     """The name carries a hash of the path, so it overwrites no photo and no other copy."""
     photo = Path(record["image"])
     copy = folder / f"{photo.stem}-{fingerprint(str(photo.resolve()))[:8]}.jpg"
-    with written_whole(copy) as draft:
+    with atomic_write(copy) as draft:
         draw(photo, record["cars"]).save(draft, "JPEG", quality=92)
     return str(copy)

@@ -10,7 +10,7 @@ import rich.table
 from carjax.report.tables import Table, result_tables
 
 if TYPE_CHECKING:
-    from carjax.experiment.run_folder import Run
+    from carjax.jobs.run_folder import Run
 
 UNBOUNDED_WIDTH = 10_000
 

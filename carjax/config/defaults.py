@@ -106,6 +106,8 @@ def _data() -> dict[str, Any]:
         "root": _path(),
         "split_lists": _path(),  # CompCars: a folder with other lists, as for 70/30.
         "folders": "",  # What class folders stand for, such as make/model. By default, their depth.
+        "columns": "",  # How to read a table's columns, where its headers do not say.
+        "box_format": "",  # The convention of a table's boxes, where its headers do not say.
         "exclude": _path(),  # A CSV table of photos to leave out.
         "crop": "box",  # Or detector, or none for the whole photo.
         "detector": _path(DEFAULT_DETECTOR),  # A Hub id or a folder.

@@ -7,11 +7,12 @@ from pathlib import Path
 import polars as pl
 from ml_collections import ConfigDict
 
-from carjax.data.screening import screen, tolerate_a_few
+from carjax.data.boxes import fit_boxes
 from carjax.data.sources import read_source
 from carjax.data.sources.photo_table import image_paths, read_headed_table
 from carjax.data.splits import hold_out, keep_few, set_models_aside, tune_on_verification
 from carjax.data.table import BOX, TEST, TRAIN, VAL, Dataset, in_split
+from carjax.data.validation import tolerate_a_few, validate_images
 from carjax.errors import CarjaxError
 from carjax.threads import core_count
 
@@ -22,9 +23,14 @@ YES, NO = ("yes", "y", "x", "1", "1.0", "true"), ("no", "n", "0", "0.0", "false"
 
 def load_dataset(settings: ConfigDict) -> Dataset:
     """Reads and screens the source. `with_splits` then makes the splits that it lacks."""
-    dataset = screen(listed_dataset(settings), worker_count(settings))
+    dataset = checked_dataset(listed_dataset(settings), settings)
     tolerate_a_few(dataset)
     return dataset
+
+
+def checked_dataset(listed: Dataset, settings: ConfigDict) -> Dataset:
+    """Reads every photo once, and fits the boxes to the photos."""
+    return fit_boxes(validate_images(listed, worker_count(settings)))
 
 
 def listed_dataset(settings: ConfigDict) -> Dataset:

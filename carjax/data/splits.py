@@ -51,7 +51,7 @@ def model_numbers(table: pl.DataFrame) -> np.ndarray:
     return table.select(known.fill_null(-1)).to_series().to_numpy()
 
 
-def deal_models(table: pl.DataFrame, groups: int, seed: int) -> np.ndarray:
+def model_folds(table: pl.DataFrame, groups: int, seed: int) -> np.ndarray:
     """Deals whole models into groups, and gives each row's group, or -1 without a model.
 
     Models go two at a time from one make, so that a group can hold hard negative pairs.
@@ -120,6 +120,6 @@ def class_columns(table: pl.DataFrame) -> tuple[str, ...]:
 
 def _chosen_hands(table: pl.DataFrame, fraction: float, seed: int) -> pl.Series:
     """Deals the models into many hands. Rows outside the first `fraction` of them get null."""
-    hands = deal_models(table, HANDS, seed)
+    hands = model_folds(table, HANDS, seed)
     chosen = (hands >= 0) & (hands < round(fraction * (hands.max() + 1)))
     return pl.Series(hands).set(pl.Series(~chosen), None)

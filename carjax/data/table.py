@@ -38,7 +38,10 @@ COLUMNS: dict[str, Any] = {
     "color": pl.String,
     "split": pl.String,
     "digest": pl.String,  # A hash of the photo's bytes, once they have been read.
+    "group": pl.String,  # Shared by rows that must stay on one side of a split that carjax makes.
 }
+# Rows that share a value in one of these columns show one vehicle. They get no head.
+IDENTITY_COLUMNS = ("vin", "plate", "vehicle_id", "listing")
 PAIR_COLUMNS: dict[str, Any] = {
     "difficulty": pl.String,
     "first": pl.Int64,
@@ -61,12 +64,12 @@ def examples(frame: pl.DataFrame) -> pl.DataFrame:
             (pl.col(name) if name in frame.columns else pl.lit(None)).cast(kind).alias(name)
             for name, kind in COLUMNS.items()
         ),
-        *attribute_columns(frame),
+        *(name for name in frame.columns if name not in COLUMNS),
     )
 
 
 def attribute_columns(table: pl.DataFrame) -> list[str]:
-    return [name for name in table.columns if name not in COLUMNS]
+    return [name for name in table.columns if name not in (*COLUMNS, *IDENTITY_COLUMNS)]
 
 
 def in_split(*splits: str) -> pl.Expr:
@@ -107,7 +110,7 @@ class Dataset:
 
     def content_hash(self) -> str:
         """Covers photos, labels, splits, pairs and parts, but not where they are kept."""
-        tables = self.table.drop("image"), self.pairs, self.parts
+        tables = self.table.drop("image", "group"), self.pairs, self.parts
         return fingerprint(*(table.write_csv() for table in tables))
 
     def summary(self) -> dict[str, Any]:

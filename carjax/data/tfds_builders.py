@@ -10,11 +10,11 @@ import polars as pl
 import tensorflow_datasets as tfds
 from ml_collections import ConfigDict
 
-from carjax.data.loading import listed_dataset, worker_count
-from carjax.data.photos import read_photo
-from carjax.data.screening import screen, tolerate_a_few
+from carjax.data.files import read_photo
+from carjax.data.loading import checked_dataset, listed_dataset
 from carjax.data.table import LEVELS, Dataset
 from carjax.data.taxonomy import Taxonomy, class_name
+from carjax.data.validation import tolerate_a_few
 from carjax.errors import CarjaxError
 
 
@@ -75,7 +75,7 @@ def prepare(settings: ConfigDict, folder: Path) -> Path:
     listed = listed_dataset(settings)
     if len(listed.parts):
         raise CarjaxError("Shards do not hold part boxes. Train on the folder as it is.")
-    screened = screen(listed, worker_count(settings))
+    screened = checked_dataset(listed, settings)
     tolerate_a_few(screened)
     readable = listed.table.filter(pl.col("id").is_in(screened.table["id"].implode()))
     dataset = replace(listed.with_table(readable), unreadable=screened.unreadable)

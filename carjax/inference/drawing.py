@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from carjax.data.table import LEVELS
-from carjax.inference.photos import Photo, upright
+from carjax.fonts import load_font
+from carjax.inference.inputs import Photo, upright
 from carjax.parts.drawing import draw_parts
 
 INK, PAPER = "#10151c", "#ffd23f"
@@ -24,7 +25,7 @@ def draw(photo: Photo, cars: list[dict[str, Any]]) -> Image.Image:
     """`cars` are as `predict` returns them for this photo."""
     image = upright(photo).copy()
     pen, size = ImageDraw.Draw(image), max(12, max(image.size) // 40)
-    font, pad = ImageFont.load_default(size), size // 4
+    font, pad = load_font(size), size // 4
     for car in reversed(cars):
         draw_parts(image, car.get("parts", []))
         if car is not cars[0] and car.get("level", "any") is None:

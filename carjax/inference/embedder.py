@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from carjax.data.batches import padded_batches
-from carjax.data.pixels import Cropper
+from carjax.data.images import Cropper
+from carjax.data.pipeline import padded_batches
 from carjax.devices import batches_at_once, photos_a_device, run_batches
-from carjax.inference.photos import Cars, Photos, each_photo, find_cars
+from carjax.inference.inputs import Cars, Photos, each_photo, find_cars
 from carjax.models.backbone import Backbone, Weights
 from carjax.models.detector import Detector
 from carjax.threads import map_ahead

@@ -8,12 +8,12 @@ from typing import Self
 
 import numpy as np
 
-from carjax.data.photos import photo_stamp
+from carjax.data.files import photo_stamp
 from carjax.errors import CarjaxError
 from carjax.feature_store import FeatureStore, keys_of
 from carjax.inference.embedder import NO_CAR, Embedder, embed_largest
-from carjax.inference.matcher import Matcher
-from carjax.inference.photos import Photos, each_photo
+from carjax.inference.inputs import Photos, each_photo
+from carjax.inference.verifier import Verifier
 from carjax.models.backbone import weights_digest
 from carjax.models.detector import Detector
 from carjax.progress import progress_bar
@@ -29,11 +29,11 @@ class Gallery:
     images: list[str]
     projected: np.ndarray
     own_terms: np.ndarray
-    matcher: Matcher
+    matcher: Verifier
 
     @classmethod
     def index(
-        cls, photos: Photos, embedder: Embedder, detector: Detector | None, matcher: Matcher
+        cls, photos: Photos, embedder: Embedder, detector: Detector | None, matcher: Verifier
     ) -> Self:
         try:
             images = list(dict.fromkeys(map(os.fspath, each_photo(photos))))  # type: ignore[arg-type]
@@ -64,7 +64,7 @@ class Gallery:
         return cls.of(images, projected, matcher)
 
     @classmethod
-    def of(cls, images: list[str], projected: np.ndarray, matcher: Matcher) -> Self:
+    def of(cls, images: list[str], projected: np.ndarray, matcher: Verifier) -> Self:
         """A row of NaN stands for a photo that is unreadable or shows no car."""
         own_terms = np.asarray(matcher.verifier.own_terms(projected))
         if left_out := np.isnan(own_terms).sum():

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from carjax.inference.photos import Cars, Photo, Photos, each_photo, find_cars, upright
+from carjax.inference.inputs import Cars, Photo, Photos, each_photo, find_cars, upright
 from carjax.inference.recognizer import Recognizer
 from carjax.inference.saved import SavedModel
 from carjax.models.backbone import COMPILER_OPTIONS

@@ -10,9 +10,9 @@ from carjax.errors import CarjaxError
 from carjax.inference.answers import Answerer
 from carjax.inference.embedder import Embedder, embed_cars, embed_largest
 from carjax.inference.gallery import Gallery
-from carjax.inference.matcher import Matcher
-from carjax.inference.photos import Photo, Photos, is_one_photo
+from carjax.inference.inputs import Photo, Photos, is_one_photo
 from carjax.inference.saved import SavedModel
+from carjax.inference.verifier import Verifier
 from carjax.models.detector import Detector
 
 
@@ -113,8 +113,8 @@ class Recognizer:
         ]
 
     @cached_property
-    def matcher(self) -> Matcher:
-        return Matcher.of(self.model)
+    def matcher(self) -> Verifier:
+        return Verifier.of(self.model)
 
     def detector(self, detect: bool) -> Detector | None:
         return self._detector if detect else None

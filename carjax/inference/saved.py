@@ -16,9 +16,9 @@ from carjax.models.network import Network, Variables
 from carjax.models.pretrained import load_backbone
 from carjax.models.scaler import Scaler
 from carjax.parts.finder import PartFinder, PartWeights
-from carjax.storage import read_json, remove, write_json, written_whole
-from carjax.verification.decision import Decision
-from carjax.verification.joint_bayesian import Verifier
+from carjax.storage import atomic_write, read_json, remove, write_json
+from carjax.verification.calibration import Calibrator
+from carjax.verification.joint_bayesian import JointBayesianModel
 
 FORMAT_VERSION = 1
 DESCRIPTION, ARRAYS = "model.json", "weights.safetensors"
@@ -30,8 +30,8 @@ class SavedModel:
     variables: Variables
     margin: float
     familiar_from: float | None = None
-    verifier: Verifier | None = None
-    decision: Decision | None = None
+    verifier: JointBayesianModel | None = None
+    decision: Calibrator | None = None
     why_no_verifier: str | None = None
     trained_on: dict[str, Any] = field(default_factory=dict)
     finder: PartFinder | None = None
@@ -60,7 +60,7 @@ class SavedModel:
             "parts": self.finder.to_json() if self.finder else None,
         }
         remove(folder)
-        with written_whole(folder) as draft:
+        with atomic_write(folder) as draft:
             write_json(draft / DESCRIPTION, description)
             flat = flatten_dict(arrays, sep="/")
             save_file({name: np.asarray(a, order="C") for name, a in flat.items()}, draft / ARRAYS)
@@ -106,8 +106,8 @@ class SavedModel:
             variables,
             description["margin"],
             description["familiar_from"],
-            Verifier(**arrays["verifier"]) if "verifier" in arrays else None,
-            Decision(**arrays["decision"]) if "decision" in arrays else None,
+            JointBayesianModel(**arrays["verifier"]) if "verifier" in arrays else None,
+            Calibrator(**arrays["decision"]) if "decision" in arrays else None,
             description["why_no_verifier"],
             description["trained_on"],
             PartFinder(backbone, **description["parts"]) if description["parts"] else None,

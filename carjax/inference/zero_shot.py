@@ -5,12 +5,11 @@ import re
 import tomllib
 from collections.abc import Sequence
 from importlib.resources import files
-from pathlib import Path
 
 import numpy as np
 
 from carjax.config.defaults import DEFAULT_MARGIN
-from carjax.data.sources.car_names import read_car_names
+from carjax.data.sources.car_names import parse_labels
 from carjax.data.taxonomy import ClassPath
 from carjax.errors import CarjaxError
 from carjax.inference.saved import SavedModel
@@ -20,7 +19,6 @@ from carjax.models.pretrained import load_backbone
 from carjax.models.scaler import Scaler
 from carjax.models.text import TextTower
 
-MOST_LABELS = 100_000
 COLORS = "black white silver gray red orange yellow green blue purple pink brown beige".split()  # noqa: SIM905
 TYPES = (
     "sedan",
@@ -48,7 +46,7 @@ def zero_shot_model(
     if labels is None:
         leaves = [(make, model, None) for make, models in catalog().items() for model in models]
     else:
-        leaves = parse_labels(labels)
+        leaves = parse_labels(labels, catalog())
     backbone, weights = load_backbone(backbone_name)
     backbone = backbone.configured(precision)
     if (tower := TextTower.of(backbone)) is None:
@@ -68,21 +66,3 @@ def zero_shot_model(
     )
     reason = "it is zero-shot, and a verifier is trained. Give a run"
     return SavedModel(Network(backbone, heads), variables, DEFAULT_MARGIN, why_no_verifier=reason)
-
-
-def parse_labels(labels: str | os.PathLike[str] | Sequence[str]) -> list[ClassPath]:
-    """Splits names such as `Land Rover Defender 2020` into make, model and year."""
-    if isinstance(labels, str | os.PathLike):
-        labels = read_car_names(Path(labels).expanduser())
-    names: dict[str, str] = {}
-    for line in labels:
-        # A spreadsheet may have put the name in quotes, or in several cells.
-        if name := " ".join(re.sub(r'[,;"]', " ", line).split()):
-            names.setdefault(name.casefold(), name)
-    if not 2 <= len(names) <= MOST_LABELS:
-        raise CarjaxError(f"Give from 2 to {MOST_LABELS:,} labels, one a line, not {len(names):,}.")
-    long_makes = "|".join(re.escape(make) for make in catalog() if " " in make)
-    year = r"(?:19|20)\d\d"
-    pattern = re.compile(rf"(?:({year}) )?(?:({long_makes}|\S+) )?(.+?)(?: ({year}))?", re.I)
-    matches = filter(None, map(pattern.fullmatch, names.values()))
-    return list(dict.fromkeys((match[2], match[3], match[4] or match[1]) for match in matches))

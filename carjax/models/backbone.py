@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 import PIL
 
-from carjax.data import pixels
-from carjax.data.pixels import Cropper
+from carjax.data import images
+from carjax.data.images import Cropper
 from carjax.errors import CarjaxError
 from carjax.models.families.architecture import Architecture
 from carjax.models.layers import rounded_once
@@ -142,7 +142,7 @@ class Backbone:
 
     def prefix_key(self, prefix: Weights, margin: float) -> str:
         """Covers all that a prefix's output depends on, apart from the photo and its box."""
-        pixel_code = inspect.getsource(pixels), PIL.__version__
+        pixel_code = inspect.getsource(images), PIL.__version__
         cropping = astuple(self.cropper(margin))
         return fingerprint(
             self.lowered(prefix).as_text(), weights_digest(prefix), cropping, pixel_code

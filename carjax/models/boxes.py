@@ -16,7 +16,7 @@ def shared_area(first: Boxes, second: Boxes) -> Boxes:
     return sides[..., 0].clip(min=0) * sides[..., 1].clip(min=0)
 
 
-def overlap(first: Boxes, second: Boxes) -> Boxes:
+def iou(first: Boxes, second: Boxes) -> Boxes:
     """Intersection over union."""
     shared = shared_area(first, second)
     return shared / (area(first) + area(second) - shared).clip(min=1e-12)

@@ -13,11 +13,11 @@ from PIL import Image
 from carjax.errors import CarjaxError
 from carjax.models import convolution, detr
 from carjax.models.backbone import COMPILER_OPTIONS
-from carjax.models.boxes import area, overlap, shared_area
-from carjax.models.catalog import IMAGENET
+from carjax.models.boxes import area, iou, shared_area
 from carjax.models.hub import WEIGHTS_FILE, fetch
 from carjax.models.layers import rounded_once
 from carjax.models.precision import resolve_precision
+from carjax.models.registry import IMAGENET
 from carjax.models.torch_weights import read_torch_weights
 from carjax.storage import file_stamp, fingerprint, read_json
 
@@ -96,4 +96,4 @@ def choose(boxes: np.ndarray, scores: np.ndarray) -> list[int]:
 
 def _repeats(others: np.ndarray, box: np.ndarray) -> np.ndarray:
     nested = shared_area(others, box) >= NESTED_SHARE * np.minimum(area(others), area(box))
-    return overlap(others, box) >= np.where(nested, NESTED_OVERLAP, SAME_OVERLAP)
+    return iou(others, box) >= np.where(nested, NESTED_OVERLAP, SAME_OVERLAP)

@@ -11,10 +11,10 @@ from PIL import Image
 
 from carjax.errors import CarjaxError
 from carjax.models.backbone import Backbone, Weights
-from carjax.models.catalog import BACKBONES
 from carjax.models.families.dinov2 import Dinov2
 from carjax.models.families.siglip import Siglip
 from carjax.models.hub import WEIGHTS_FILE, fetch
+from carjax.models.registry import BACKBONES
 from carjax.models.torch_weights import read_torch_weights
 from carjax.storage import file_stamp, read_json
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from carjax.models.backbone import Backbone
-from carjax.storage import cache_folder, fingerprint, make_once, read_json, write_json
+from carjax.storage import cache_folder, create_once, fingerprint, read_json, write_json
 
 
 @dataclass(frozen=True)
@@ -30,5 +30,5 @@ def size_of(backbone: Backbone) -> Size:
         return [parameter_count(shapes), int(cost["flops"])]
 
     memory = cache_folder("sizes") / f"{fingerprint(backbone.to_json())}.json"
-    make_once(memory, lambda draft: write_json(draft, count()))
+    create_once(memory, lambda draft: write_json(draft, count()))
     return Size(*read_json(memory))

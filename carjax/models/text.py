@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from safetensors import safe_open
 
-from carjax.data.batches import padded_batches
+from carjax.data.pipeline import padded_batches
 from carjax.feature_store import FeatureStore, keys_of
 from carjax.models import layers, precision
 from carjax.models.backbone import Backbone

@@ -3,13 +3,15 @@
 import zlib
 from typing import Any
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
+
+from carjax.fonts import load_font
 
 
 def draw_parts(image: Image.Image, parts: list[dict[str, Any]]) -> None:
     """Each has a `name` and a `box` in pixels. A part has the same color in every photo."""
     pen, size = ImageDraw.Draw(image), max(12, max(image.size) // 50)
-    font = ImageFont.load_default(size)
+    font = load_font(size)
     colors = [f"hsl({zlib.crc32(part['name'].encode()) % 360}, 100%, 72%)" for part in parts]
     for part, color in zip(parts, colors, strict=True):
         pen.rectangle(part["box"], outline=color, width=max(2, size // 6))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from carjax.models.boxes import overlap
+from carjax.models.boxes import iou
 from carjax.parts.detectors import Detectors, Guesses, learned_proposals
 from carjax.parts.regions import cell_boxes, center_and_size, moved, offsets
 
@@ -36,7 +36,7 @@ def detector_losses(
     noise = COPY_NOISE * jax.random.normal(noise_key, (COPIES_OF_TRUTH, *truth.shape))
     regions = jnp.concatenate([proposals, moved(truth, noise).reshape(-1, 4)])
     guesses = detectors.of_regions(grid, regions)
-    overlaps = overlap(truth[:, None], regions) * visible[:, None]
+    overlaps = iou(truth[:, None], regions) * visible[:, None]
     near = overlaps > NEGATIVE_UP_TO
     losses["detection"] = detection_loss(guesses.logits, overlaps).sum()
     losses["refinement"] = _box_loss(guesses.boxes, truth, _shares(near)).sum()
@@ -61,7 +61,7 @@ def _proposal_loss(cells: Guesses, truth: jax.Array, side: int) -> jax.Array:
 
 
 def _box_loss(boxes: jax.Array, truth: jax.Array, shares: jax.Array) -> jax.Array:
-    errors = 1 - overlap(boxes, truth[:, None]) + abs(offsets(boxes, truth[:, None])).mean(-1)
+    errors = 1 - iou(boxes, truth[:, None]) + abs(offsets(boxes, truth[:, None])).mean(-1)
     return BOX_WEIGHT * (errors * shares).sum(-1)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from carjax.config.defaults import CONSTRAINTS
-from carjax.models.boxes import overlap
+from carjax.models.boxes import iou
 from carjax.parts.finder import Detection, PartFinder
 from carjax.parts.priors import Priors
 
@@ -34,8 +34,8 @@ def tally(finder: PartFinder, priors: Priors, found: Detection, truth: jax.Array
 
     given = jnp.stack([jnp.full(4, jnp.nan), truth[0]])
     boxes = jnp.stack([jax.vmap(partial(under, name))(given) for name in CONSTRAINTS], 1)
-    outcomes = ~jnp.isnan(boxes[..., 0]), overlap(boxes, truth) >= CORRECT_FROM
-    nearest = overlap(truth[:, None], found.proposals).max(-1)
+    outcomes = ~jnp.isnan(boxes[..., 0]), iou(boxes, truth) >= CORRECT_FROM
+    nearest = iou(truth[:, None], found.proposals).max(-1)
     return Tally(*jax.tree.leaves([~jnp.isnan(truth[:, 0]), nearest, outcomes]))
 
 

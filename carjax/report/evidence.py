@@ -9,7 +9,7 @@ import polars as pl
 
 from carjax.data.table import BOX
 from carjax.errors import CarjaxError
-from carjax.storage import read_json, remove, write_json, written_whole
+from carjax.storage import atomic_write, read_json, remove, write_json
 
 FOLDER = "evidence"
 TRUE_BOX = tuple(f"true_{edge}" for edge in BOX)
@@ -56,7 +56,7 @@ class Evidence:
 
     def save(self, run: Path) -> None:
         remove(run / FOLDER)
-        with written_whole(run / FOLDER) as draft:
+        with atomic_write(run / FOLDER) as draft:
             write_json(draft / "about.json", self.about)
             np.save(draft / "embeddings.npy", self.embeddings.astype(np.float16))
             for name in ("photos", *SCHEMAS):

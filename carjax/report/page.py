@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from carjax.storage import written_whole
+from carjax.storage import atomic_write
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("carjax.report"),
@@ -20,7 +20,7 @@ TEMPLATES.filters["inline"] = lambda content, kind: (
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
-    with written_whole(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text(TEMPLATES.get_template(template).render(**values), "utf-8")
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import polars as pl
 from PIL import Image
 
-from carjax.data.photos import read_photo
-from carjax.data.pixels import Cropper, UnreadablePhoto, opened, upright_rgb
+from carjax.data.files import read_photo
+from carjax.data.images import Cropper, UnreadablePhoto, opened, upright_rgb
 from carjax.data.table import BOX
 from carjax.report.evidence import FOLDER, Evidence
-from carjax.storage import written_whole
+from carjax.storage import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -66,5 +66,5 @@ class Pictures:
 
     def save(self) -> None:
         schema = {"name": pl.String, "jpeg": pl.Binary}
-        with written_whole(self._file) as draft:
+        with atomic_write(self._file) as draft:
             pl.DataFrame(list(self.kept.items()), schema, orient="row").write_parquet(draft)

@@ -5,8 +5,9 @@ import textwrap
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
+from carjax.fonts import load_font
 from carjax.report.page import fragment
 from carjax.report.pictures import SIDE, jpeg
 
@@ -58,7 +59,7 @@ def _drawn(card: Card, width: int) -> Image.Image:
     drawn = Image.new("RGB", (width, top + LINE * len(lines)), "white")
     for n, photo in enumerate(photos):
         drawn.paste(photo, (n * side, 0))
-    pen, font = ImageDraw.Draw(drawn), ImageFont.load_default(13)
+    pen, font = ImageDraw.Draw(drawn), load_font(13)
     for n, line in enumerate(lines):
         pen.text((0, top + n * LINE), line, "black", font)
     return drawn

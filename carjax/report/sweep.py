@@ -11,7 +11,7 @@ import polars as pl
 from carjax.errors import CarjaxError
 from carjax.report.page import write_page
 from carjax.report.tables import Table, printable, write_csv
-from carjax.storage import read_json, write_json, written_whole
+from carjax.storage import atomic_write, read_json, write_json
 
 if TYPE_CHECKING:
     from carjax.report.plot import Plot
@@ -133,7 +133,7 @@ def write_sweep_report(
     if metric := plotted_metric(table, rank_by):
         plot = plot_sweep(table, metric)
         for suffix in ("png", "pdf"):
-            with written_whole(folder / f"sweep.{suffix}") as draft:
+            with atomic_write(folder / f"sweep.{suffix}") as draft:
                 draft.write_bytes(plot.rendered(suffix))
         svg = plot.rendered("svg")
     shown = {"table": sweep_table(table, rank_by), "plot": svg}

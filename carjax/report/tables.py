@@ -8,7 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from carjax.report.page import fragment
-from carjax.storage import written_whole
+from carjax.storage import atomic_write
 
 ORDER = (
     *("make", "model", "year", "easy", "medium", "hard", "joint_bayesian"),
@@ -105,5 +105,5 @@ def as_text(cell: str) -> str:
 
 def write_csv(path: Path, table: pl.DataFrame) -> None:
     safe = table.with_columns(pl.col(pl.String).str.replace(FORMULA_START, "'$0"))
-    with written_whole(path) as draft:
+    with atomic_write(path) as draft:
         safe.rename(as_text).write_csv(draft)

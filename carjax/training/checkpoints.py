@@ -42,7 +42,7 @@ class Checkpoints:
         if record["format_version"] > FORMAT_VERSION:
             raise CarjaxError(f"{self._folder} is from a newer carjax. Upgrade to resume it.")
         shapes = {
-            name: jax.ShapeDtypeStruct(np.shape(array), array.dtype, sharding=devices.everywhere)
+            name: jax.ShapeDtypeStruct(np.shape(array), array.dtype, sharding=devices.replicated)
             for name, array in _by_name(like).items()
         }
         arrays = self._restore(state=ocp.args.StandardRestore(shapes))

@@ -11,10 +11,10 @@ import numpy as np
 import polars as pl
 
 from carjax.data.augmentation import flip
-from carjax.data.batches import Photos
+from carjax.data.pipeline import Photos
 from carjax.data.table import BOX
 from carjax.devices import on_any_host
-from carjax.evaluation.loop import Passes
+from carjax.evaluators.loop import Passes
 from carjax.feature_store import FeatureStore, keys_of
 from carjax.models.backbone import COMPILER_OPTIONS, Backbone, Weights
 
@@ -76,7 +76,7 @@ def _embed_views(
     return passes.map(
         partial(
             jax.jit(
-                step, out_shardings=passes.devices.everywhere, compiler_options=COMPILER_OPTIONS
+                step, out_shardings=passes.devices.replicated, compiler_options=COMPILER_OPTIONS
             ),
             passes.devices.replicate(backbone.for_inference(prefix)),
         ),

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 from tensorboardX import SummaryWriter
 
-from carjax.data.batches import Inputs, TrainingOrder, prefetched, steps_per_epoch
-from carjax.devices import Devices, is_lead, on_any_host, own_share
+from carjax.data.pipeline import Inputs, TrainingOrder, prefetched, steps_per_epoch
+from carjax.devices import Devices, is_process_zero, local_shard, on_any_host
 from carjax.errors import CarjaxError
-from carjax.evaluation.loop import Passes
+from carjax.evaluators.loop import Passes
 from carjax.models.backbone import Weights
 from carjax.progress import progress_bar
 from carjax.training.checkpoints import Checkpoints
@@ -43,7 +43,7 @@ class Feed:
     flipped_offset: int | None
 
     def load(self, step: int) -> Batch:
-        rows, flipped = map(own_share, self.order.batch(step))
+        rows, flipped = map(local_shard, self.order.batch(step))
         targets = jax.tree.map(lambda array: array[rows], self.targets)
         if self.flipped_offset is None:
             return Batch(self.inputs[rows], flipped, targets)
@@ -68,7 +68,9 @@ class Loop:
         if checkpoints.step:
             log.info("Found a checkpoint: resuming from step %d.", checkpoints.step)
         events = SummaryWriter(
-            workdir / name, purge_step=checkpoints.step + 1, write_to_disk=is_lead() and not lean
+            workdir / name,
+            purge_step=checkpoints.step + 1,
+            write_to_disk=is_process_zero() and not lean,
         )
         with closing(events):
             yield cls(
@@ -95,7 +97,7 @@ class Loop:
         """`steps` are counted over the whole run, and `state.step` from the start of the phase."""
         config, done = update.config, int(state.step)
         epoch_steps = steps_per_epoch(update.photos, config.train.batch_size)
-        step_once = update.jitted(out_shardings=self.devices.everywhere)
+        step_once = update.jitted(out_shardings=self.devices.replicated)
         batches = prefetched(feed.load, range(done, len(steps)), self.workers)
         pending: list[Losses] = []
         saved_at = time.monotonic()

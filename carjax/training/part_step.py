@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from carjax.data.augmentation import flip_boxes, move_boxes
-from carjax.devices import own_share
+from carjax.devices import local_shard
 from carjax.models.boxes import area
 from carjax.parts.finder import PartFinder
 from carjax.parts.losses import detector_losses
@@ -31,7 +31,7 @@ class PartFeed(Feed):
     """Boxes need to know that they are flipped, even where the cache has flipped the features."""
 
     def load(self, step: int) -> Batch:
-        batch, flipped = super().load(step), own_share(self.order.batch(step)[1])
+        batch, flipped = super().load(step), local_shard(self.order.batch(step)[1])
         return batch._replace(targets=batch.targets._replace(flipped=flipped))
 
 

@@ -8,8 +8,8 @@ import polars as pl
 from ml_collections import ConfigDict
 
 from carjax.data.augmentation import Augmentation
-from carjax.data.batches import Inputs, Photos
-from carjax.evaluation.loop import Passes
+from carjax.data.pipeline import Inputs, Photos
+from carjax.evaluators.loop import Passes
 from carjax.models.backbone import Backbone, Weights
 from carjax.training.feature_cache import cached_features
 

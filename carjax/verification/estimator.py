@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from carjax.errors import CarjaxError
 from carjax.verification import joint_bayesian
-from carjax.verification.joint_bayesian import Verifier
+from carjax.verification.joint_bayesian import JointBayesianModel
 from carjax.verification.statistics import class_statistics, exactly, principal_axes
 
 MAX_DIMENSIONS = 16_384
@@ -36,7 +36,7 @@ class JointBayesian:
         if (pca_size is not None and pca_size < 1) or rounds < 0 or smoothing < 0:
             raise CarjaxError("pca_size must be positive, and rounds and smoothing not negative.")
         self.pca_size, self.rounds, self.exact, self.smoothing = pca_size, rounds, exact, smoothing
-        self._verifier: Verifier | None = None
+        self._verifier: JointBayesianModel | None = None
 
     def fit(self, features: ArrayLike, labels: ArrayLike) -> Self:
         """`features` has a row an example. `labels` are numbers or strings, one a row."""
@@ -94,7 +94,7 @@ class JointBayesian:
         inverse /= np.where(self._scale > 0, self._scale, np.inf)
         return (inverse.T * diagonal) @ inverse
 
-    def _fitted(self) -> Verifier:
+    def _fitted(self) -> JointBayesianModel:
         if self._verifier is None:
             raise CarjaxError("Call fit first.")
         return self._verifier
@@ -134,7 +134,7 @@ def _finite(features: ArrayLike) -> np.ndarray:
 @partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _fit(
     features: jax.Array, classes: jax.Array, count: int, size: int | None, rounds: int, exact: bool
-) -> Verifier:
+) -> JointBayesianModel:
     with exactly():
         statistics = class_statistics(features, classes, count, jnp.ones(len(features), bool))
         axes = principal_axes(statistics, size) if size else jnp.eye(features.shape[1])
@@ -142,10 +142,10 @@ def _fit(
 
 
 @jax.jit
-def _score(verifier: Verifier, first: jax.Array, second: jax.Array) -> jax.Array:
+def _score(verifier: JointBayesianModel, first: jax.Array, second: jax.Array) -> jax.Array:
     return verifier.score(verifier.project(first), verifier.project(second))
 
 
 @jax.jit
-def _score_all(verifier: Verifier, first: jax.Array, second: jax.Array) -> jax.Array:
+def _score_all(verifier: JointBayesianModel, first: jax.Array, second: jax.Array) -> jax.Array:
     return verifier.score_all(verifier.project(first), verifier.project(second))

@@ -18,7 +18,7 @@ RIDGE = 1e-5
 Rows = jax.Array | np.ndarray
 
 
-class Verifier(NamedTuple):
+class JointBayesianModel(NamedTuple):
     center: jax.Array
     basis: jax.Array
     ratios: jax.Array  # B's diagonal: variance between classes over variance within them.
@@ -57,7 +57,9 @@ class Verifier(NamedTuple):
         return constant / 2 - (projected**2 * weights).sum(-1)
 
 
-def fit(statistics: ClassStatistics, axes: jax.Array, rounds: int, exact: bool) -> Verifier:
+def fit(
+    statistics: ClassStatistics, axes: jax.Array, rounds: int, exact: bool
+) -> JointBayesianModel:
     """Fits by EM in the span of `axes`. The paper's inexact update drops the posterior variance."""
     reduced = statistics.along(axes)
     variances = jnp.diag(reduced.covariance())
@@ -81,7 +83,7 @@ def fit(statistics: ClassStatistics, axes: jax.Array, rounds: int, exact: bool) 
     between = reduced.means.T @ reduced.means / classes
     within = reduced.scatter / jnp.maximum(rows - classes, 1) + jnp.diag(ridge)
     basis, ratios = jax.lax.fori_loop(0, rounds, improve, _diagonalize(between, within))
-    return Verifier(statistics.center, axes @ basis, ratios)
+    return JointBayesianModel(statistics.center, axes @ basis, ratios)
 
 
 def _diagonalize(between: jax.Array, within: jax.Array) -> tuple[jax.Array, jax.Array]:

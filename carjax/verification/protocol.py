@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from carjax.verification import joint_bayesian, svm
-from carjax.verification.joint_bayesian import Verifier
+from carjax.verification.joint_bayesian import JointBayesianModel
 from carjax.verification.roc import Roc, accuracy, roc
 from carjax.verification.statistics import class_statistics, exactly, principal_axes
 
@@ -74,7 +74,7 @@ Outcomes = dict[str, dict[str, Outcome]]
 
 
 class Result(NamedTuple):
-    verifier: Verifier
+    verifier: JointBayesianModel
     pca_size: jax.Array
     validation: Outcomes
     test: Outcomes
@@ -103,7 +103,7 @@ class _Fit:
         )
         self.axes = principal_axes(self.statistics, max(settings.pca_sizes))
 
-    def score(self, trial: Trial, size: jax.Array) -> tuple[Verifier, Scores]:
+    def score(self, trial: Trial, size: jax.Array) -> tuple[JointBayesianModel, Scores]:
         # Axes past the size are zeroed, not cut, so that every size has one shape.
         axes = self.axes * (jnp.arange(self.axes.shape[1]) < size)
         verifier = joint_bayesian.fit(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from carjax.data import sample
+from carjax import synthetic
 from carjax.data.sources import compcars, cub, parquet, prepared
 from carjax.data.sources.coco import read_coco
 from carjax.data.sources.custom import read_custom
@@ -16,7 +16,7 @@ from carjax.data.sources.stanford import read_stanford
 from carjax.data.sources.surveillance import read_colors, read_surveillance
 from carjax.data.table import TEST, Dataset
 from carjax.errors import CarjaxError
-from carjax.storage import cache_folder, fingerprint, make_once
+from carjax.storage import cache_folder, create_once, fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -65,15 +65,17 @@ def read_source(settings: ConfigDict) -> Dataset:
 
 def sample_folder() -> Path:
     """The drawn sample, which is drawn anew whenever the code that draws it changes."""
-    code = [file.read_text("utf-8") for file in sorted(Path(sample.__file__).parent.glob("*.py"))]
+    code = [
+        file.read_text("utf-8") for file in sorted(Path(synthetic.__file__).parent.glob("*.py"))
+    ]
     folder = cache_folder("sample") / fingerprint(code)[:12]
 
     def draw(draft: Path) -> None:
         log.info("Drawing the sample in %s.", folder)
-        sample.draw_sample(draft)
+        synthetic.draw_sample(draft)
         (draft / SYNTHETIC_MARKER).write_text(SYNTHETIC_NOTICE + "\n", "utf-8")
 
-    make_once(folder, draw)
+    create_once(folder, draw)
     return folder
 
 

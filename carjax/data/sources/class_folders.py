@@ -7,7 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
-from carjax.data.photos import find_photos
+from carjax.data.files import find_photos
 from carjax.data.sources.layout import NotThere
 from carjax.data.table import LEVELS, SPLIT_WORDS
 from carjax.errors import CarjaxError

@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from carjax.data.photos import is_hidden
+from carjax.data.files import is_hidden
 from carjax.data.sources.layout import NotThere
 from carjax.data.sources.spelling import tidy_hierarchy
 from carjax.data.table import BOX, LEVELS, PART_COLUMNS, TEST, TRAIN, VAL, Dataset, examples

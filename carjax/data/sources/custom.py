@@ -6,7 +6,7 @@ from pathlib import Path
 import polars as pl
 from ml_collections import ConfigDict
 
-from carjax.data.photos import is_hidden
+from carjax.data.files import is_hidden
 from carjax.data.sources.class_folders import read_class_folders
 from carjax.data.sources.photo_table import read_photo_table
 from carjax.data.sources.spelling import tidy_hierarchy

@@ -6,7 +6,7 @@ from typing import Any
 import scipy.io
 import webencodings
 
-from carjax.data.photos import is_hidden
+from carjax.data.files import is_hidden
 from carjax.errors import CarjaxError
 
 SEARCH_DEPTH = 3

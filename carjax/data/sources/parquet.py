@@ -16,7 +16,7 @@ from carjax.data.sources.stanford import CLASS_NAME, stanford_dataset
 from carjax.data.table import LEVELS, SPLIT_WORDS, TRAIN, Dataset, examples
 from carjax.errors import CarjaxError
 from carjax.progress import progress_bar
-from carjax.storage import cache_folder, file_stamp, fingerprint, make_once
+from carjax.storage import cache_folder, create_once, file_stamp, fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ def _read_file(file: Path) -> pl.DataFrame:
         raise CarjaxError(f"{file} has no `image` column, only {', '.join(columns)}.")
     key = fingerprint(str(file.resolve()), file_stamp(file))
     folder, count = cache_folder("parquet") / f"{file.stem}-{key}", parquet.metadata.num_rows
-    make_once(folder, lambda draft: _unpack(file, parquet, draft))
+    create_once(folder, lambda draft: _unpack(file, parquet, draft))
     images = pl.Series("image", [f"{folder}/row-{n}" for n in range(count)], pl.String)
     return pl.DataFrame(
         [images, *(pl.read_parquet(file, columns=labels, glob=False) if labels else ())]

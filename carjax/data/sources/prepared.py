@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from carjax.data.pixels import UnreadablePhoto, opened
+from carjax.data.images import UnreadablePhoto, opened
 from carjax.data.records import all_records, fields_of
 from carjax.data.sources.parquet import labelled_dataset
 from carjax.data.table import BOX, COLUMNS, PAIR_COLUMNS, SPLIT_WORDS, SPLITS, Dataset, examples
 from carjax.errors import CarjaxError
 from carjax.progress import progress_bar
-from carjax.storage import cache_folder, file_stamp, fingerprint, make_once, read_json
+from carjax.storage import cache_folder, create_once, file_stamp, fingerprint, read_json
 
 MARKER = "features.json"
 
@@ -59,7 +59,7 @@ def _remembered_rows(shard: Path) -> pl.DataFrame:
     """Labels lie between the photos, so reading them means reading all. That is done once."""
     key = fingerprint(str(shard), file_stamp(shard))
     memory = cache_folder("shards") / f"{key}.parquet"
-    make_once(memory, lambda draft: _read_rows(shard).write_parquet(draft))
+    create_once(memory, lambda draft: _read_rows(shard).write_parquet(draft))
     return pl.read_parquet(memory, glob=False)
 
 

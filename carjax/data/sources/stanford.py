@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from ml_collections import ConfigDict
 
-from carjax.data.photos import find_photos
+from carjax.data.files import find_photos
 from carjax.data.sources.layout import NotThere, cell_text, find, read_mat, read_text
 from carjax.data.sources.spreadsheet import read_cells
 from carjax.data.table import BOX, LEVELS, TEST, TRAIN, Dataset, examples

@@ -1,5 +1,0 @@
-"""Invented cars drawn in the CompCars layout, since the real photos cannot be redistributed."""
-
-from carjax.data.sample.layout import draw_sample
-
-__all__ = ["draw_sample"]
