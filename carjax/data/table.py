@@ -93,6 +93,8 @@ class Dataset:
     parts: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=PART_COLUMNS))
     # Each image's upright width and height, once the photos have been read.
     sizes: pl.DataFrame = field(default_factory=pl.DataFrame)
+    # How each of the user's columns or folder levels was read, such as {"Car Make": "make"}.
+    reading: Mapping[str, str] = field(default_factory=dict)
 
     def rows(self, *splits: str) -> pl.DataFrame:
         return self.table.filter(in_split(*splits))
@@ -120,6 +122,7 @@ class Dataset:
             "split": self.split_name,
             "sizes": self.split_sizes(),
             "hash": self.content_hash(),
+            "reading": dict(self.reading),
             "empty_boxes": len(self.empty_boxes),
             "unreadable": len(self.unreadable),
             "unreadable_photos": dict(self.unreadable),
