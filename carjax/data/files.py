@@ -10,10 +10,19 @@ from carjax.storage import file_stamp
 
 # HEIC cannot be decoded, but a photo is better named as unreadable than passed over.
 SUFFIXES = tuple(".jpg .jpeg .jfif .png .webp .avif .bmp .tif .tiff .gif .heic".split())  # noqa: SIM905
+OUTPUT_MARKERS = ((".carjax",), ("identity.json", "config.json"), ("sweep.json",))
 
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def is_carjax_output(folder: str | Path) -> bool:
+    """Tells whether carjax wrote a folder: a run, a sweep, or any folder that it has marked."""
+    return any(
+        all(os.path.isfile(Path(folder, name)) for name in names)  # noqa: PTH113 (never raises)
+        for names in OUTPUT_MARKERS
+    )
 
 
 def find_photos(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]:
