@@ -9,7 +9,7 @@ from scipy.special import softmax
 import carjax
 from carjax import CarjaxError
 from carjax.data.sources.car_names import parse_labels
-from carjax.inference.zero_shot import catalog
+from carjax.inference.catalog import load_catalog
 from carjax.models.heads import Categorical
 from carjax.models.scaler import Scaler
 from carjax.models.text import TextTower
@@ -22,7 +22,7 @@ def siglip(tmp_path_factory):
 
 
 def test_the_catalog_has_a_thousand_distinct_models():
-    names = [f"{make} {model}".casefold() for make, models in catalog().items() for model in models]
+    names = [f"{entry.make} {entry.model}".casefold() for entry in load_catalog()]
     assert len(set(names)) == len(names) >= 1000
 
 
@@ -30,7 +30,7 @@ def test_labels_as_people_type_them(tmp_path):
     lines = ["Land Rover Range Rover 2012", "", ' "Audi,  A4" ', "audi a4", "2019 Kia Rio"]
     text = "\ufeff" + "\r\n".join([*lines, "Peugeot 2008", "tractor"])
     (tmp_path / "labels.txt").write_bytes(text.encode())
-    assert parse_labels(tmp_path / "labels.txt", catalog()) == [
+    assert parse_labels(tmp_path / "labels.txt", {e.make for e in load_catalog()}) == [
         ("Land Rover", "Range Rover", "2012"),
         ("Audi", "A4", None),
         ("Kia", "Rio", "2019"),
@@ -50,7 +50,7 @@ def test_labels_as_people_type_them(tmp_path):
 def test_a_header_and_other_columns_are_no_labels(text, tmp_path):
     (tmp_path / "labels.csv").write_text(text)
     expected = [("Audi", "A4", "2012"), ("Land Rover", "Defender", None)]
-    assert parse_labels(tmp_path / "labels.csv", catalog()) == expected
+    assert parse_labels(tmp_path / "labels.csv", {e.make for e in load_catalog()}) == expected
 
 
 def test_answers_are_the_softmax_of_cosines_with_names_embedded_once(

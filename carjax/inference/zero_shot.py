@@ -1,10 +1,7 @@
 """A recognizer that needs no training: its heads' weights are the features of names."""
 
 import os
-import re
-import tomllib
 from collections.abc import Sequence
-from importlib.resources import files
 
 import numpy as np
 
@@ -12,6 +9,7 @@ from carjax.config.defaults import DEFAULT_MARGIN
 from carjax.data.sources.car_names import parse_labels
 from carjax.data.taxonomy import ClassPath
 from carjax.errors import CarjaxError
+from carjax.inference.catalog import load_catalog
 from carjax.inference.saved import SavedModel
 from carjax.models.heads import Categorical, Head, Tree
 from carjax.models.network import Network, Variables
@@ -33,20 +31,14 @@ TYPES = (
 )
 
 
-def catalog() -> dict[str, list[str]]:
-    """Models by make."""
-    listed = tomllib.loads(files(__package__).joinpath("catalog.toml").read_text("utf-8"))
-    return {make: re.split(r",\s*", models.strip()) for make, models in listed.items()}
-
-
 def zero_shot_model(
     backbone_name: str, labels: str | os.PathLike[str] | Sequence[str] | None, precision: str
 ) -> SavedModel:
     leaves: list[ClassPath]
     if labels is None:
-        leaves = [(make, model, None) for make, models in catalog().items() for model in models]
+        leaves = [(entry.make, entry.model, None) for entry in load_catalog()]
     else:
-        leaves = parse_labels(labels, catalog())
+        leaves = parse_labels(labels, {entry.make for entry in load_catalog()})
     backbone, weights = load_backbone(backbone_name)
     backbone = backbone.configured(precision)
     if (tower := TextTower.of(backbone)) is None:
