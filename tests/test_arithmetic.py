@@ -18,7 +18,7 @@ from carjax.models.convolution import convolve
 from carjax.models.families import transformer
 from carjax.models.families.siglip import Siglip
 from carjax.models.layers import batch_norm
-from carjax.models.precision import dense, prepared, product
+from carjax.models.precision import cast_kernel, dense, einsum
 from carjax.models.registry import BACKBONES
 
 
@@ -44,7 +44,7 @@ def with_gradients(function, *inputs):
 def test_int8_products_are_near_the_exact_ones(width):
     rows, kernel = normal((9, width), (width, 5))
     rows[0] = 0
-    assert_near(dense(rows, prepared(kernel, "int8"), "int8"), rows @ kernel, 0.02)
+    assert_near(dense(rows, cast_kernel(kernel, "int8"), "int8"), rows @ kernel, 0.02)
     assert_near(dense(rows, kernel, "int8"), rows @ kernel, 0.02)
 
 
@@ -66,7 +66,7 @@ def test_in_int8_a_row_does_not_depend_on_its_neighbors():
     [("npi,io->npo", [(2, 3, 8), (8, 5)]), ("nhqd,nhkd->nhqk", [(2, 3, 4, 8), (2, 3, 5, 8)])],
 )
 def test_bfloat16_products_have_the_exact_ones_gradients(subscripts, shapes):
-    ours = with_gradients(partial(product, subscripts, precision="bfloat16"), *normal(*shapes))
+    ours = with_gradients(partial(einsum, subscripts, precision="bfloat16"), *normal(*shapes))
     assert_near(ours, with_gradients(partial(jnp.einsum, subscripts), *normal(*shapes)), 0.01)
 
 

@@ -18,7 +18,7 @@ from carjax.data import images
 from carjax.data.images import Cropper
 from carjax.errors import CarjaxError
 from carjax.models.families.architecture import Architecture
-from carjax.models.layers import rounded_once
+from carjax.models.layers import cast_kernels
 from carjax.models.precision import resolve_precision
 from carjax.storage import fingerprint
 
@@ -98,7 +98,7 @@ class Backbone:
         return x, updated
 
     def for_inference(self, weights: Weights) -> Weights:
-        return rounded_once(weights, self.precision)
+        return cast_kernels(weights, self.precision)
 
     def initial_weights(self, key: jax.Array) -> Weights:
         return self._initialized(key)[0]

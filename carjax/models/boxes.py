@@ -11,12 +11,12 @@ def area(boxes: Boxes) -> Boxes:
     return sides[..., 0] * sides[..., 1]
 
 
-def shared_area(first: Boxes, second: Boxes) -> Boxes:
+def intersection_area(first: Boxes, second: Boxes) -> Boxes:
     sides = first[..., 2:].clip(max=second[..., 2:]) - first[..., :2].clip(min=second[..., :2])
     return sides[..., 0].clip(min=0) * sides[..., 1].clip(min=0)
 
 
 def iou(first: Boxes, second: Boxes) -> Boxes:
     """Intersection over union."""
-    shared = shared_area(first, second)
+    shared = intersection_area(first, second)
     return shared / (area(first) + area(second) - shared).clip(min=1e-12)

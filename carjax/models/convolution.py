@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from carjax.models.precision import HIGHEST, floating, product
+from carjax.models.precision import HIGHEST, einsum, float_dtype
 
 Pair = tuple[int, int]
 MOST_FUSED_TAPS = 9  # For a larger window, XLA writes out each shifted copy.
@@ -21,7 +21,7 @@ def convolve(
     """Channels last. A kernel with one input channel, on an input with more, is depthwise."""
     height, width, inputs, _ = kernel.shape
     groups, pads = x.shape[-1] // inputs, [(pad, pad) for pad in padding]
-    dtype, on_cpu = floating(precision), jax.default_backend() == "cpu"
+    dtype, on_cpu = float_dtype(precision), jax.default_backend() == "cpu"
     if on_cpu and dtype == "bfloat16" and gains_from_rounding(kernel):
         return _tap_by_tap(_padded(x, padding), kernel, stride)
     if (height, width) == (1, 1):
@@ -53,7 +53,7 @@ def _tile_by_tile(x: jax.Array, kernel: jax.Array, precision: str) -> jax.Array:
     down, across = (side // size for side in x.shape[1:3])
     x = x[:, : down * size, : across * size]
     tiles = einops.rearrange(x, "n (h y) (w x) c -> (n h w) (y x c)", y=size, x=size)
-    rows = product("ni,io->no", tiles, kernel.reshape(tiles.shape[1], -1), precision)
+    rows = einsum("ni,io->no", tiles, kernel.reshape(tiles.shape[1], -1), precision)
     return rows.reshape(len(x), down, across, -1)
 
 

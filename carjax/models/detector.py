@@ -13,9 +13,9 @@ from PIL import Image
 from carjax.errors import CarjaxError
 from carjax.models import convolution, detr
 from carjax.models.backbone import COMPILER_OPTIONS
-from carjax.models.boxes import area, iou, shared_area
+from carjax.models.boxes import area, intersection_area, iou
 from carjax.models.hub import WEIGHTS_FILE, fetch
-from carjax.models.layers import rounded_once
+from carjax.models.layers import cast_kernels
 from carjax.models.precision import resolve_precision
 from carjax.models.registry import IMAGENET
 from carjax.models.torch_weights import read_torch_weights
@@ -54,7 +54,7 @@ class Detector:
         path = fetch(name, WEIGHTS_FILE, OFFLINE_ADVICE)
         shapes = jax.eval_shape(self.network.init, jax.random.key(0), jnp.zeros((1, 32, 32, 3)))
         weights = read_torch_weights(path, shapes, detr.CHECKPOINT_NAMES, "")
-        self.weights = jax.device_put(rounded_once(weights, self.network.precision))
+        self.weights = jax.device_put(cast_kernels(weights, self.network.precision))
         code = [inspect.getsource(module) for module in (convolution, detr, sys.modules[__name__])]
         self.key = fingerprint(str(path), file_stamp(path), self.network.precision, code)
 
@@ -95,5 +95,5 @@ def choose(boxes: np.ndarray, scores: np.ndarray) -> list[int]:
 
 
 def _repeats(others: np.ndarray, box: np.ndarray) -> np.ndarray:
-    nested = shared_area(others, box) >= NESTED_SHARE * np.minimum(area(others), area(box))
+    nested = intersection_area(others, box) >= NESTED_SHARE * np.minimum(area(others), area(box))
     return iou(others, box) >= np.where(nested, NESTED_OVERLAP, SAME_OVERLAP)

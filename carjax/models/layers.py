@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from carjax.models.convolution import Pair, convolve, gains_from_rounding
-from carjax.models.precision import dense, floating, prepared
+from carjax.models.precision import cast_kernel, dense, float_dtype
 
 BATCH_SHARE = 0.1  # In the running statistics.
 
@@ -47,15 +47,15 @@ class Conv(nn.Module):
         return y + self.param("bias", nn.initializers.zeros, shape[-1:]) if self.use_bias else y
 
 
-def rounded_once(weights: Any, precision: str) -> Any:
+def cast_kernels(weights: Any, precision: str) -> Any:
     """For inference: rounds the kernels as every pass would, so the results are the same."""
 
     def rounded(path: Any, array: jax.Array) -> Any:
         if path[-1].key != "kernel":
             return array
         if array.ndim == 2:
-            return prepared(array, precision)
-        return prepared(array, floating(precision)) if gains_from_rounding(array) else array
+            return cast_kernel(array, precision)
+        return cast_kernel(array, float_dtype(precision)) if gains_from_rounding(array) else array
 
     return jax.tree.map_with_path(rounded, weights)
 

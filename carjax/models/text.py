@@ -72,7 +72,7 @@ class TextTower:
             if VOCABULARY not in file.keys():  # noqa: SIM118
                 return None
             logit_scale = float(np.exp(file.get_tensor("logit_scale").item()))
-        arithmetic = precision.floating(backbone.precision)
+        arithmetic = precision.float_dtype(backbone.precision)
         encoder = Encoder(Siglip.with_fields_of(text), vision.hidden_size, arithmetic)
         return cls(name, path, encoder, logit_scale)
 

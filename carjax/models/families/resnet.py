@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from carjax.models.convolution import max_pool
 from carjax.models.families.architecture import Architecture
 from carjax.models.layers import Conv, Weightless, batch_norm, mean_pool
-from carjax.models.precision import floating
+from carjax.models.precision import float_dtype
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Stem(nn.Module):
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         x = batch_norm(train, "bn1")(Conv(self.width, 7, self.precision, 2, name="conv1")(x))
         # The largest map of all. The next product would round it anyway.
-        x = x.astype(floating(self.precision))
+        x = x.astype(float_dtype(self.precision))
         return nn.relu(max_pool(x, padding=1)).astype(jnp.float32)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from carjax.models.convolution import convolve
 from carjax.models.layers import Linear, exact_gelu, layer_norm
-from carjax.models.precision import has_fused_attention, product
+from carjax.models.precision import einsum, has_fused_attention
 
 
 class Patches(nn.Module):
@@ -64,8 +64,8 @@ def attend(
     query, key, value = (
         einops.rearrange(x, "n t (h d) -> n h t d", h=heads) for x in (query, key, value)
     )
-    logits = product("nhqd,nhkd->nhqk", query * query.shape[-1] ** -0.5, key, precision)
-    mixed = product("nhqk,nhkd->nhqd", nn.softmax(logits), value, precision)
+    logits = einsum("nhqd,nhkd->nhqk", query * query.shape[-1] ** -0.5, key, precision)
+    mixed = einsum("nhqk,nhkd->nhqd", nn.softmax(logits), value, precision)
     return einops.rearrange(mixed, "n h t d -> n t (h d)")
 
 
