@@ -1,8 +1,10 @@
 """The fast forms of products, convolutions and norms, against the plain ones."""
 
 import json
+import re
 import threading
 from functools import partial
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -10,13 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from conftest import QUICK, small
+from fake_hardware import pretend
 
 import carjax
 from carjax import devices
-from carjax.models import precision
-from carjax.models.convolution import convolve
+from carjax.models import hardware
+from carjax.models.convolution import convolve, max_pool
 from carjax.models.families import transformer
 from carjax.models.families.siglip import Siglip
+from carjax.models.hardware import Hardware
 from carjax.models.layers import batch_norm
 from carjax.models.precision import cast_kernel, dense, einsum
 from carjax.models.registry import BACKBONES
@@ -27,9 +31,9 @@ def normal(*shapes):
     return [rng.normal(size=shape).astype(np.float32) for shape in shapes]
 
 
-def assert_near(actual, expected, share):
+def assert_near(actual, expected, tolerance):
     for ours, theirs in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
-        assert np.linalg.norm(ours - theirs) <= share * np.linalg.norm(theirs)
+        assert np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs)
 
 
 def with_gradients(function, *inputs):
@@ -70,34 +74,51 @@ def test_bfloat16_products_have_the_exact_ones_gradients(subscripts, shapes):
     assert_near(ours, with_gradients(partial(jnp.einsum, subscripts), *normal(*shapes)), 0.01)
 
 
-@pytest.mark.parametrize(
-    ("size", "stride", "pad", "groups"),
-    [(3, 1, 1, 4), (3, 2, 1, 4), (5, 1, 2, 4), (2, 2, 0, 1), (4, 4, 0, 1), (1, 2, 0, 1)],
-)
-def test_convolutions_equal_xlas(size, stride, pad, groups):
-    inputs = normal((3, 9, 8, 4), (size, size, 4 // groups, 4))
-    ours = partial(convolve, stride=stride, padding=(pad, pad), precision="float32")
-    theirs = partial(
-        jax.lax.conv_general_dilated,
-        window_strides=(stride, stride),
-        padding=[(pad, pad)] * 2,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        feature_group_count=groups,
-    )
-    assert_near(with_gradients(ours, *inputs), with_gradients(theirs, *inputs), 1e-5)
+def fast_and_reference(monkeypatch, function, operation, *inputs):
+    """The results and gradients with the CPU kernels on, and then with `lax`'s `operation`."""
+    results = []
+    for switch in ("1", "0"):
+        monkeypatch.setenv("CARJAX_CPU_KERNELS", switch)
+        fresh = partial(function)  # JAX remembers the trace of a function that it has seen.
+        assert (operation in str(jax.make_jaxpr(fresh)(*inputs))) == (switch == "0")
+        results.append(with_gradients(fresh, *inputs))
+    return results
 
 
 @pytest.mark.parametrize(
-    ("size", "stride", "pads"),
-    [((3, 3, 80), 2, (1, 1)), ((1, 7, 80), 1, (0, 3)), ((1, 1, 8), 2, (0, 0))],
+    ("kernel", "channels", "stride", "padding", "precision"),
+    [
+        ((3, 3, 1), 4, 1, (1, 1), "float32"),
+        ((3, 3, 1), 4, 2, (1, 1), "float32"),
+        ((5, 5, 1), 4, 1, (2, 2), "float32"),
+        ((2, 2, 4), 4, 2, (0, 0), "float32"),
+        ((4, 4, 4), 4, 4, (0, 0), "float32"),
+        ((1, 1, 4), 4, 2, (0, 0), "float32"),
+        ((3, 3, 80), 80, 2, (1, 1), "bfloat16"),
+        ((1, 7, 80), 80, 1, (0, 3), "bfloat16"),
+        ((1, 1, 8), 8, 2, (0, 0), "bfloat16"),
+    ],
 )
-def test_a_bfloat16_convolution_is_near_the_exact_one(size, stride, pads):
-    inputs = normal((2, 9, 8, size[-1]), (*size, 4))
-    ours, exact = (
-        with_gradients(partial(convolve, stride=stride, padding=pads, precision=name), *inputs)
-        for name in ("bfloat16", "float32")
-    )
-    assert_near(ours, exact, 0.01)
+def test_cpu_convolutions_equal_laxs(monkeypatch, kernel, channels, stride, padding, precision):
+    inputs = normal((3, 9, 8, channels), (*kernel, 4))
+    function = partial(convolve, stride=stride, padding=padding, precision=precision)
+    fast, reference = fast_and_reference(monkeypatch, function, "conv_general_dilated", *inputs)
+    assert_near(fast, reference, 1e-5 if precision == "float32" else 0.01)
+
+
+@pytest.mark.parametrize("options", [{"padding": 1}, {"ceil": True}])
+def test_cpu_max_pooling_equals_laxs(monkeypatch, options):
+    function, inputs = partial(max_pool, **options), normal((2, 9, 8, 3))
+    assert_near(*fast_and_reference(monkeypatch, function, "reduce_window", *inputs), 1e-6)
+
+
+def test_the_cpus_features_are_those_that_linux_reports():
+    listing = Path("/proc/cpuinfo")
+    flags = listing.exists() and re.search(r"^flags\s*:(.*)", listing.read_text(), re.M)
+    if not flags or hardware.target().platform != "cpu":
+        pytest.skip("needs an x86 CPU under Linux")
+    wanted = {"avx2", "avx512_vnni", "avx512_bf16"}
+    assert hardware.target().cpu_features & wanted == set(flags[1].split()) & wanted
 
 
 @pytest.mark.parametrize("train", [False, True])
@@ -136,10 +157,9 @@ def test_the_gpus_attention_is_laid_out_as_the_cpus(monkeypatch):
     assert asked == ["cudnn"]
 
 
+@pretend(Hardware("cpu", cpu_features=frozenset({"avx512_vnni"})))
 def test_int8_is_the_default_only_where_it_was_measured(monkeypatch):
-    monkeypatch.setattr(precision, "__cpu_features__", {"AVX512VNNI": True})
     monkeypatch.setattr(jax, "__version_info__", (0, 12, 0))
-    monkeypatch.setattr(jax, "local_devices", partial(jax.local_devices, backend="cpu"))
     base, large = (BACKBONES[f"siglip2_{n}"].backbone for n in ("base_224", "large_256"))
     assert base.configured("auto", as_published=True).precision == "int8"
     for other in (

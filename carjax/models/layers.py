@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from carjax.models.convolution import Pair, convolve, gains_from_rounding
+from carjax.models.convolution import Pair, convolve
+from carjax.models.cpu_kernels import gains_from_bfloat16
 from carjax.models.precision import cast_kernel, dense, float_dtype
 
 BATCH_SHARE = 0.1  # In the running statistics.
@@ -55,7 +56,7 @@ def cast_kernels(weights: Any, precision: str) -> Any:
             return array
         if array.ndim == 2:
             return cast_kernel(array, precision)
-        return cast_kernel(array, float_dtype(precision)) if gains_from_rounding(array) else array
+        return cast_kernel(array, float_dtype(precision)) if gains_from_bfloat16(array) else array
 
     return jax.tree.map_with_path(rounded, weights)
 

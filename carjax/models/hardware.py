@@ -1,0 +1,30 @@
+"""What carjax knows about the hardware that it compiles for.
+
+Every choice of precision or kernel asks `hardware.target()`, so a test that replaces that one
+function can trace any step for another machine.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+from archspec.cpu.detect import detected_info
+
+
+@dataclass(frozen=True)
+class Hardware:
+    platform: str  # "cpu", "cuda", or another of JAX's platforms.
+    compute_capability: int = 0  # The major version, on CUDA: 8 for an A100, 9 for an H100.
+    cpu_features: frozenset[str] = frozenset()  # As Linux names them, such as "avx512_bf16".
+
+
+@functools.cache
+def target() -> Hardware:
+    """Describes this process's first device."""
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        # Not `archspec.cpu.host()`, which drops features when a virtual machine hides another.
+        return Hardware("cpu", cpu_features=frozenset(detected_info().features))
+    if device.platform == "gpu":
+        return Hardware("cuda", int(float(device.compute_capability)))
+    return Hardware(device.platform)
