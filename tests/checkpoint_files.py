@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from carjax.models import detr, text
 from carjax.models.families.siglip import Siglip
 from carjax.models.registry import BACKBONES
-from carjax.models.torch_weights import _name
+from carjax.models.torch_weights import checkpoint_name
 
 TOWER = {
     "hidden_size": 32,
@@ -28,7 +28,7 @@ def random_tensors(shapes, renames):
         tensor = rng.normal(key[-1] in ("scale", "var"), 0.1, array.shape).astype(np.float32)
         if key[-1] == "kernel":
             tensor = tensor.transpose((1, 0) if tensor.ndim == 2 else (3, 2, 0, 1))
-        tensors[_name(key, renames)] = np.ascontiguousarray(tensor)
+        tensors[checkpoint_name(key, renames)] = np.ascontiguousarray(tensor)
     return tensors
 
 

@@ -18,5 +18,5 @@ def intersection_area(first: Boxes, second: Boxes) -> Boxes:
 
 def iou(first: Boxes, second: Boxes) -> Boxes:
     """Intersection over union."""
-    shared = intersection_area(first, second)
-    return shared / (area(first) + area(second) - shared).clip(min=1e-12)
+    intersection = intersection_area(first, second)
+    return intersection / (area(first) + area(second) - intersection).clip(min=1e-12)

@@ -33,7 +33,11 @@ class DetrSize:
 
 
 class Detr(nn.Module):
-    """Returns each query's logits, the last for "nothing", and its box's center and size."""
+    """Maps normalized images to logits and boxes for each query.
+
+    The logits are `[batch, queries, classes + 1]`, the last for "no object". The boxes are
+    `[batch, queries, 4]`: center x, center y, width and height, as fractions of the image.
+    """
 
     size: DetrSize
     precision: str
@@ -44,7 +48,7 @@ class Detr(nn.Module):
         stages = ResNet(size.resnet_depths, bottleneck=True).stages(precision)
         for name, stage in list(stages.items())[:-1]:
             x = stage.copy(name=f"resnet_{name}")(x, False)
-            # The maps are large, so in bfloat16 it pays to store them rounded too.
+            # The maps are large, so it pays to store them in bfloat16 too.
             x = jax.lax.optimization_barrier(x.astype(precision))
         x = Conv(size.width, 1, precision, use_bias=True, name="input_projection")(x)
         positions = _sine_positions(*x.shape[1:])
@@ -82,8 +86,10 @@ class Layer(nn.Module):
         def attention(name: str, x: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
             sources = {"q": x + positions, "k": keys, "v": values}
             query, key, value = (linear(f"{name}.{n}_proj", y) for n, y in sources.items())
-            mixed = attend(query, key, value, self.size.heads, self.precision)
-            return layer_norm(EPSILON, f"{name}_layer_norm")(x + linear(f"{name}.out_proj", mixed))
+            attended = attend(query, key, value, self.size.heads, self.precision)
+            return layer_norm(EPSILON, f"{name}_layer_norm")(
+                x + linear(f"{name}.out_proj", attended)
+            )
 
         x = attention("self_attn", x, x + positions, x)
         if memory is not None and memory_positions is not None:
@@ -93,7 +99,7 @@ class Layer(nn.Module):
 
 
 def _sine_positions(rows: int, columns: int, width: int) -> jax.Array:
-    """Half of the features give the row and half the column, as sines and cosines in turn."""
+    """Position embeddings, `[rows * columns, width]`: half encode the row, and half the column."""
     frequencies = 10_000.0 ** (-np.arange(0, width // 2, 2) / (width // 2))
 
     def along(count: int) -> np.ndarray:

@@ -43,6 +43,7 @@ def load_backbone(name: str, seed: int = 0, pretrained: bool = True) -> tuple[Ba
 
 
 def has_weights(name: str) -> bool:
+    """False for the listed backbones that have no published weights."""
     return name not in BACKBONES or BACKBONES[name].hub_id is not None
 
 

@@ -40,33 +40,35 @@ def register_backbone(
     image_size: int = 224,
     normalization: Normalization = IMAGENET,
 ) -> None:
-    """A timm checkpoint finds its architecture here, by the name in its config.json."""
+    """Adds a backbone under `name`, which also loads any timm checkpoint of that architecture."""
     backbone = Backbone(name, architecture, image_size, *normalization, "bilinear")
     BACKBONES[name] = Entry(backbone, hub_id, license)
 
 
-def _published(name: str, architecture: Architecture, hub_id: str, size: int = 224) -> None:
+def _register_published(
+    name: str, architecture: Architecture, hub_id: str, size: int = 224
+) -> None:
     centered = isinstance(architecture, Siglip | InceptionV4 | InceptionResNetV2 | MobileNet)
     register_backbone(
         name, architecture, hub_id, "Apache-2.0", size, CENTERED if centered else IMAGENET
     )
 
 
-def _transformers() -> None:
+def _register_transformers() -> None:
     base = partial(Siglip, second_generation=True)
     large = partial(base, 1024, 4096, 24, 16)
     for kind, make, sizes in (("base", base, (224, 384, 512)), ("large", large, (256, 384))):
         for size in sizes:
             hub_id = f"google/siglip2-{kind}-patch16-{size}"
-            _published(f"siglip2_{kind}_{size}", make(image_size=size), hub_id, size)
+            _register_published(f"siglip2_{kind}_{size}", make(image_size=size), hub_id, size)
     so400m = base(1152, 4304, 27, 16, image_size=384, patch_size=14)
-    _published("siglip2_so400m_384", so400m, "google/siglip2-so400m-patch14-384", 384)
+    _register_published("siglip2_so400m_384", so400m, "google/siglip2-so400m-patch14-384", 384)
     for kind, width, depth in (("small", 384, 12), ("base", 768, 12), ("large", 1024, 24)):
         architecture = Dinov2(width, 4, depth, width // 64, image_size=518)
-        _published(f"dinov2_{kind}", architecture, f"facebook/dinov2-{kind}")
+        _register_published(f"dinov2_{kind}", architecture, f"facebook/dinov2-{kind}")
 
 
-def _convolutional() -> None:
+def _register_convnets() -> None:
     for layers, depths, bottleneck in (
         (18, (2, 2, 2, 2), False),
         (34, (3, 4, 6, 3), False),
@@ -74,15 +76,19 @@ def _convolutional() -> None:
         (101, (3, 4, 23, 3), True),
         (152, (3, 8, 36, 3), True),
     ):
-        _published(f"resnet{layers}", ResNet(depths, bottleneck), f"timm/resnet{layers}.a1_in1k")
+        _register_published(
+            f"resnet{layers}", ResNet(depths, bottleneck), f"timm/resnet{layers}.a1_in1k"
+        )
     for kind, depth, width in (("tiny", 9, 96), ("small", 27, 96), ("base", 27, 128)):
         hub_id = f"timm/convnext_{kind}.fb_in22k_ft_in1k"
-        _published(f"convnext_{kind}", ConvNeXt((3, 3, depth, 3), width), hub_id)
-    _published("densenet121", DenseNet((6, 12, 24, 16), 32), "timm/densenet121.ra_in1k")
-    _published("densenet161", DenseNet((6, 12, 36, 24), 48), "timm/densenet161.tv_in1k")
-    _published("inception_v4", InceptionV4(), "timm/inception_v4.tf_in1k", 299)
-    _published("inception_resnet_v2", InceptionResNetV2(), "timm/inception_resnet_v2.tf_in1k", 299)
-    _published("mobilenetv1_100", MobileNet(), "timm/mobilenetv1_100.ra4_e3600_r224_in1k")
+        _register_published(f"convnext_{kind}", ConvNeXt((3, 3, depth, 3), width), hub_id)
+    _register_published("densenet121", DenseNet((6, 12, 24, 16), 32), "timm/densenet121.ra_in1k")
+    _register_published("densenet161", DenseNet((6, 12, 36, 24), 48), "timm/densenet161.tv_in1k")
+    _register_published("inception_v4", InceptionV4(), "timm/inception_v4.tf_in1k", 299)
+    _register_published(
+        "inception_resnet_v2", InceptionResNetV2(), "timm/inception_resnet_v2.tf_in1k", 299
+    )
+    _register_published("mobilenetv1_100", MobileNet(), "timm/mobilenetv1_100.ra4_e3600_r224_in1k")
     for percent in (75, 50, 25):
         register_backbone(
             f"mobilenetv1_{percent:03}", MobileNet(percent / 100), normalization=CENTERED
@@ -93,7 +99,7 @@ def _convolutional() -> None:
     register_backbone("overfeat", OverFeat(), image_size=231)
 
 
-_transformers()
-_convolutional()
+_register_transformers()
+_register_convnets()
 register_backbone("tiny", ResNet((1, 1), False, width=16), image_size=32, normalization=CENTERED)
 register_backbone("tiny_vit", Siglip(32, 64, 2, 2, 32, 8), image_size=32, normalization=CENTERED)

@@ -12,23 +12,24 @@ from carjax.storage import cache_folder, create_once, fingerprint, read_json, wr
 @dataclass(frozen=True)
 class Size:
     parameters: int
-    operations: int  # Floating-point ones, for a photo. A multiply-add counts as two.
+    operations: int  # FLOPs for one photo. A multiply-add counts as two.
 
 
 def parameter_count(weights: dict) -> int:
+    """Counts the trainable values, without the batch statistics."""
     return sum(
         array.size for stage in weights.values() for array in jax.tree.leaves(stage.get("params"))
     )
 
 
 def size_of(backbone: Backbone) -> Size:
-    """Tracing takes seconds for the deepest networks, so the counts are remembered."""
+    """Counts parameters and FLOPs. They are cached, since tracing a deep network takes seconds."""
 
     def count() -> list[int]:
         shapes = backbone.weight_shapes()
         cost: Any = backbone.lowered(shapes).cost_analysis()
         return [parameter_count(shapes), int(cost["flops"])]
 
-    memory = cache_folder("sizes") / f"{fingerprint(backbone.to_json())}.json"
-    create_once(memory, lambda draft: write_json(draft, count()))
-    return Size(*read_json(memory))
+    path = cache_folder("sizes") / f"{fingerprint(backbone.to_json())}.json"
+    create_once(path, lambda draft: write_json(draft, count()))
+    return Size(*read_json(path))

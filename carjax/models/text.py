@@ -59,7 +59,7 @@ class TextTower:
 
     @classmethod
     def of(cls, backbone: Backbone) -> "TextTower | None":
-        """None unless the backbone's checkpoint has one."""
+        """The text tower of the backbone's checkpoint, or None if it has none."""
         name, vision = backbone.name, backbone.architecture
         if not isinstance(vision, Siglip) or "/" not in name or "@" in name:
             return None
@@ -72,8 +72,8 @@ class TextTower:
             if VOCABULARY not in file.keys():  # noqa: SIM118
                 return None
             logit_scale = float(np.exp(file.get_tensor("logit_scale").item()))
-        arithmetic = precision.float_dtype(backbone.precision)
-        encoder = Encoder(Siglip.with_fields_of(text), vision.hidden_size, arithmetic)
+        dtype = precision.float_dtype(backbone.precision)
+        encoder = Encoder(Siglip.with_fields_of(text), vision.hidden_size, dtype)
         return cls(name, path, encoder, logit_scale)
 
     def classifier(self, prompts: Sequence[str | None]) -> np.ndarray:
@@ -86,7 +86,7 @@ class TextTower:
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """Unit-length features, each computed once and then cached."""
-        distinct, places = np.unique([text.lower() for text in texts], return_inverse=True)
+        distinct, inverse = np.unique([text.lower() for text in texts], return_inverse=True)
         modules = siglip, transformer, layers, precision, sys.modules[__name__]
         code = list(map(inspect.getsource, modules))
         store = FeatureStore(
@@ -97,7 +97,7 @@ class TextTower:
             (self.encoder.features,),
             lambda missing: self._compute(distinct[missing].tolist()),
         )
-        return features[places]
+        return features[inverse]
 
     def _compute(self, texts: list[str]) -> Iterator[np.ndarray]:
         tokens = self._tokenize(texts)

@@ -19,9 +19,16 @@ COLLECTIONS = ("params", "batch_stats")
 def read_torch_weights(
     path: Path, shapes: dict[str, Any], renames: Sequence[tuple[str, str]], unused: str
 ) -> dict[str, Any]:
-    """Fills all of `shapes`, and refuses a file with a tensor missing, left over or misshapen."""
+    """Reads an array for each leaf of `shapes`. Refuses a missing, extra or misshapen tensor.
+
+    `renames` and `unused` are an `Architecture`'s `checkpoint_names` and `unused_tensors`.
+    """
     weights = flatten_dict(shapes, keep_empty_nodes=True)
-    names = {key: _name(key, renames) for key, shape in weights.items() if shape is not empty_node}
+    names = {
+        key: checkpoint_name(key, renames)
+        for key, shape in weights.items()
+        if shape is not empty_node
+    }
     ignored = re.compile(rf"{unused}|.*\.num_batches_tracked")
     try:
         with safe_open(path, "numpy") as file:
@@ -39,7 +46,8 @@ def read_torch_weights(
     return unflatten_dict(weights)
 
 
-def _name(key: tuple[str, ...], renames: Sequence[tuple[str, str]]) -> str:
+def checkpoint_name(key: tuple[str, ...], renames: Sequence[tuple[str, str]]) -> str:
+    """The name that PyTorch gives the Flax variable at `key`."""
     *modules, leaf = (part for part in key if part not in COLLECTIONS)
     name = ".".join([*modules, LEAF_NAMES.get(leaf, leaf)])
     for pattern, replacement in renames:
@@ -48,10 +56,10 @@ def _name(key: tuple[str, ...], renames: Sequence[tuple[str, str]]) -> str:
 
 
 def _require_same_tensors(path: Path, stored: set[str], wanted: set[str]) -> None:
-    faults = [
-        f"{len(names)} {fault} (such as {min(names)})"
-        for fault, names in (("missing", wanted - stored), ("unexpected", stored - wanted))
+    problems = [
+        f"{len(names)} {problem} (such as {min(names)})"
+        for problem, names in (("missing", wanted - stored), ("unexpected", stored - wanted))
         if names
     ]
-    if faults:
-        raise CarjaxError(f"The tensors of {path} do not fit the network: {', '.join(faults)}.")
+    if problems:
+        raise CarjaxError(f"The tensors of {path} do not fit the network: {', '.join(problems)}.")

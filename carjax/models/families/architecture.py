@@ -1,4 +1,4 @@
-"""What a family of backbones must say about itself."""
+"""The interface of a family of backbones."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -13,7 +13,7 @@ class Architecture(ABC):
     checkpoint_names: ClassVar[tuple[tuple[str, str], ...]] = ()
     # A regular expression for the checkpoint's tensors that are no part of the backbone.
     unused_tensors: ClassVar[str] = ""
-    # The backbone's learning rate, as a share of the heads'.
+    # The backbone's learning rate, as a fraction of the heads'.
     tuning_rate: ClassVar[float] = 1.0
     bfloat16_gains_on_cpu: ClassVar[bool] = False
 

@@ -1,4 +1,4 @@
-"""The block that every Inception network is made of: branches side by side, joined."""
+"""The Inception block: parallel branches, concatenated along the channels."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,12 +10,10 @@ import jax.numpy as jnp
 from carjax.models.convolution import Pair
 from carjax.models.layers import Conv, batch_norm
 
-ACROSS_3, DOWN_3, ACROSS_7, DOWN_7 = (1, 3), (3, 1), (1, 7), (7, 1)
-
 
 @dataclass(frozen=True)
 class Unit:
-    """A convolution with batch normalization and ReLU. By default it is named by its place."""
+    """A convolution with batch normalization and ReLU. By default it is named by its index."""
 
     features: int
     size: int | Pair = 1
@@ -27,15 +25,16 @@ class Unit:
         return UnitModule(self, precision, name=self.name or name)
 
 
-# A step of a branch is a unit, a pooling, or units side by side.
+# A step of a branch is a unit, a pooling, or units in parallel.
 Branch = tuple[Unit | Callable[[jax.Array], jax.Array] | tuple[Unit, ...], ...]
 
 
-def halving(features: int, name: str | None = None) -> Unit:
+def reduction(features: int, name: str | None = None) -> Unit:
+    """A unit that halves the map."""
     return Unit(features, 3, stride=2, padding=0, name=name)
 
 
-def local_mean(x: jax.Array) -> jax.Array:
+def avg_pool_3x3(x: jax.Array) -> jax.Array:
     return nn.avg_pool(x, (3, 3), padding="SAME", count_include_pad=False)
 
 
@@ -46,14 +45,14 @@ class UnitModule(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         unit = self.unit
-        x = Conv(unit.features, unit.size, self.precision, unit.stride, unit.padding, name="conv")(
-            x
+        conv = Conv(
+            unit.features, unit.size, self.precision, unit.stride, unit.padding, name="conv"
         )
-        return nn.relu(batch_norm(train, "bn", epsilon=1e-3)(x))
+        return nn.relu(batch_norm(train, "bn", epsilon=1e-3)(conv(x)))
 
 
 class Mixed(nn.Module):
-    """With `residual`, the joined branches are projected back, scaled by it, and added."""
+    """Concatenates its branches. With `residual`, they are projected, scaled by it, and added."""
 
     branches: tuple[Branch, ...]
     precision: str
@@ -64,19 +63,18 @@ class Mixed(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         numbered = enumerate(self.branches, self.first_number)
-        joined = jnp.concatenate([self._follow(n, branch, x, train) for n, branch in numbered], -1)
+        joined = jnp.concatenate([self._branch(n, branch, x, train) for n, branch in numbered], -1)
         if self.residual is None:
             return joined
-        x += self.residual * Conv(x.shape[-1], 1, self.precision, use_bias=True, name="conv2d")(
-            joined
-        )
+        projection = Conv(x.shape[-1], 1, self.precision, use_bias=True, name="conv2d")
+        x += self.residual * projection(joined)
         return nn.relu(x) if self.activated else x
 
     @nn.nowrap
-    def _follow(self, number: int, branch: Branch, x: jax.Array, train: bool) -> jax.Array:
-        for place, step in enumerate(branch):
+    def _branch(self, number: int, branch: Branch, x: jax.Array, train: bool) -> jax.Array:
+        for index, step in enumerate(branch):
             if isinstance(step, Unit):
-                name = f"branch{number}.{place}" if len(branch) > 1 else f"branch{number}"
+                name = f"branch{number}.{index}" if len(branch) > 1 else f"branch{number}"
                 x = step.module(self.precision, name)(x, train)
             elif isinstance(step, tuple):
                 x = jnp.concatenate([unit.module(self.precision)(x, train) for unit in step], -1)

@@ -61,11 +61,9 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         width = x.shape[-1]
-        mixed = Conv(width, 7, self.precision, use_bias=True, depthwise=True, name="conv_dw")(x)
-        mixed = Mlp(4 * width, False, self.precision, name="mlp")(
-            layer_norm(EPSILON, "norm")(mixed)
-        )
-        return x + mixed * self.param("gamma", nn.initializers.constant(1e-6), (width,))
+        y = Conv(width, 7, self.precision, use_bias=True, depthwise=True, name="conv_dw")(x)
+        y = Mlp(4 * width, False, self.precision, name="mlp")(layer_norm(EPSILON, "norm")(y))
+        return x + y * self.param("gamma", nn.initializers.constant(1e-6), (width,))
 
 
 class NormalizedPool(nn.Module):

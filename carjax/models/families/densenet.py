@@ -41,7 +41,7 @@ class DenseBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        # Every layer normalizes all that came before it, whose moments need taking only once.
+        # Every layer normalizes all earlier outputs, so their moments are computed only once.
         known = moments(x)
         for layer in (f"denselayer{n + 1}" for n in range(self.depth)):
             new = nn.relu(batch_norm(train, f"{layer}.norm1")(x, known))

@@ -1,4 +1,4 @@
-"""GoogLeNet (Szegedy et al. 2015), as torchvision has it: normalized, with 3 x 3 for 5 x 5."""
+"""GoogLeNet (Szegedy et al. 2015), as torchvision has it: with batch norm, and no 5 x 5."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -17,11 +17,14 @@ class GoogLeNet(Architecture):
 
     def stages(self, precision: str) -> dict[str, nn.Module]:
         def inception(
-            single: int, near: tuple[int, int], far: tuple[int, int], pooled: int
+            single: int, first_3x3: tuple[int, int], second_3x3: tuple[int, int], pooled: int
         ) -> Mixed:
             branches = (
                 (Unit(single),),
-                *((Unit(reduced), Unit(features, 3)) for reduced, features in (near, far)),
+                *(
+                    (Unit(reduced), Unit(features, 3))
+                    for reduced, features in (first_3x3, second_3x3)
+                ),
                 (partial(max_pool, stride=1, padding=1), Unit(pooled)),
             )
             return Mixed(branches, precision, first_number=1)

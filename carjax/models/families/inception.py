@@ -7,76 +7,66 @@ import flax.linen as nn
 
 from carjax.models.convolution import max_pool
 from carjax.models.families.architecture import Architecture
-from carjax.models.families.branches import (
-    ACROSS_3,
-    ACROSS_7,
-    DOWN_3,
-    DOWN_7,
-    Branch,
-    Mixed,
-    Unit,
-    halving,
-    local_mean,
-)
+from carjax.models.families.branches import Branch, Mixed, Unit, avg_pool_3x3, reduction
 from carjax.models.layers import Weightless, mean_pool
 
 Block = tuple[Branch, ...]
 
-STEM = (halving(32), Unit(32, 3, padding=0), Unit(64, 3))
+STEM = (reduction(32), Unit(32, 3, padding=0), Unit(64, 3))
 V4_STEM: tuple[Block, ...] = (
-    ((max_pool,), (halving(96, "conv"),)),
+    ((max_pool,), (reduction(96, "conv"),)),
     (
         (Unit(64), Unit(96, 3, padding=0)),
-        (Unit(64), Unit(64, ACROSS_7), Unit(64, DOWN_7), Unit(96, 3, padding=0)),
+        (Unit(64), Unit(64, (1, 7)), Unit(64, (7, 1)), Unit(96, 3, padding=0)),
     ),
-    ((halving(192, "conv"),), (max_pool,)),
+    ((reduction(192, "conv"),), (max_pool,)),
 )
 V4_A: Block = (
     (Unit(96),),
     (Unit(64), Unit(96, 3)),
     (Unit(64), Unit(96, 3), Unit(96, 3)),
-    (local_mean, Unit(96)),
+    (avg_pool_3x3, Unit(96)),
 )
-V4_A_TO_B: Block = ((halving(384),), (Unit(192), Unit(224, 3), halving(256)), (max_pool,))
+V4_A_TO_B: Block = ((reduction(384),), (Unit(192), Unit(224, 3), reduction(256)), (max_pool,))
 V4_B: Block = (
     (Unit(384),),
-    (Unit(192), Unit(224, ACROSS_7), Unit(256, DOWN_7)),
-    (Unit(192), Unit(192, DOWN_7), Unit(224, ACROSS_7), Unit(224, DOWN_7), Unit(256, ACROSS_7)),
-    (local_mean, Unit(128)),
+    (Unit(192), Unit(224, (1, 7)), Unit(256, (7, 1))),
+    (Unit(192), Unit(192, (7, 1)), Unit(224, (1, 7)), Unit(224, (7, 1)), Unit(256, (1, 7))),
+    (avg_pool_3x3, Unit(128)),
 )
 V4_B_TO_C: Block = (
-    (Unit(192), halving(192)),
-    (Unit(256), Unit(256, ACROSS_7), Unit(320, DOWN_7), halving(320)),
+    (Unit(192), reduction(192)),
+    (Unit(256), Unit(256, (1, 7)), Unit(320, (7, 1)), reduction(320)),
     (max_pool,),
 )
 V4_C: Block = (
     (Unit(256),),
-    (Unit(384), (Unit(256, ACROSS_3, name="branch1.1a"), Unit(256, DOWN_3, name="branch1.1b"))),
+    (Unit(384), (Unit(256, (1, 3), name="branch1.1a"), Unit(256, (3, 1), name="branch1.1b"))),
     (
         Unit(384),
-        Unit(448, DOWN_3),
-        Unit(512, ACROSS_3),
-        (Unit(256, ACROSS_3, name="branch2.3a"), Unit(256, DOWN_3, name="branch2.3b")),
+        Unit(448, (3, 1)),
+        Unit(512, (1, 3)),
+        (Unit(256, (1, 3), name="branch2.3a"), Unit(256, (3, 1), name="branch2.3b")),
     ),
-    (local_mean, Unit(256)),
+    (avg_pool_3x3, Unit(256)),
 )
 
 V2_ENTRY: Block = (
     (Unit(96),),
     (Unit(48), Unit(64, 5)),
     (Unit(64), Unit(96, 3), Unit(96, 3)),
-    (local_mean, Unit(64)),
+    (avg_pool_3x3, Unit(64)),
 )
 V2_A: Block = ((Unit(32),), (Unit(32), Unit(32, 3)), (Unit(32), Unit(48, 3), Unit(64, 3)))
-V2_A_TO_B: Block = ((halving(384),), (Unit(256), Unit(256, 3), halving(384)), (max_pool,))
-V2_B: Block = ((Unit(192),), (Unit(128), Unit(160, ACROSS_7), Unit(192, DOWN_7)))
+V2_A_TO_B: Block = ((reduction(384),), (Unit(256), Unit(256, 3), reduction(384)), (max_pool,))
+V2_B: Block = ((Unit(192),), (Unit(128), Unit(160, (1, 7)), Unit(192, (7, 1))))
 V2_B_TO_C: Block = (
-    (Unit(256), halving(384)),
-    (Unit(256), halving(288)),
-    (Unit(256), Unit(288, 3), halving(320)),
+    (Unit(256), reduction(384)),
+    (Unit(256), reduction(288)),
+    (Unit(256), Unit(288, 3), reduction(320)),
     (max_pool,),
 )
-V2_C: Block = ((Unit(192),), (Unit(192), Unit(224, ACROSS_3), Unit(256, DOWN_3)))
+V2_C: Block = ((Unit(192),), (Unit(192), Unit(224, (1, 3)), Unit(256, (3, 1))))
 
 
 @dataclass(frozen=True)
@@ -90,9 +80,8 @@ class InceptionV4(Architecture):
     def stages(self, precision: str) -> dict[str, nn.Module]:
         blocks = (*V4_STEM, *[V4_A] * 4, V4_A_TO_B, *[V4_B] * 7, V4_B_TO_C, *[V4_C] * 3)
         modules = [unit.module(precision) for unit in STEM] + [Mixed(b, precision) for b in blocks]
-        return {f"block_{n}": module for n, module in enumerate(modules)} | {
-            "pool": Weightless(mean_pool)
-        }
+        stages = {f"block_{n}": module for n, module in enumerate(modules)}
+        return stages | {"pool": Weightless(mean_pool)}
 
 
 @dataclass(frozen=True)

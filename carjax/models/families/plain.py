@@ -11,7 +11,7 @@ from carjax.models.families.architecture import Architecture
 from carjax.models.layers import Conv, Linear, adaptive_mean_pool, mean_pool
 
 DROPOUT = 0.5
-# Without batch normalization, a network bears only a low rate.
+# Without batch normalization, a network needs a low learning rate.
 TUNING_RATE = 0.1
 
 
@@ -57,7 +57,7 @@ class OverFeat(Architecture):
         }
 
 
-# The features, the layers, and the first layer's place in timm's list, for each group.
+# The features, the layers, and the first layer's index in timm's list, for each group.
 VGG_GROUPS = ((64, 2, 0), (128, 2, 5), (256, 3, 10), (512, 3, 17), (512, 3, 24))
 
 
@@ -86,6 +86,8 @@ class Vgg16(Architecture):
 
 
 class Layer(nn.Module):
+    """A convolution, a max pooling of size `pool` unless that is 0, and ReLU."""
+
     precision: str
     features: int
     size: int
@@ -114,6 +116,8 @@ class Dense(nn.Module):
 
 
 class SlidingDense(nn.Module):
+    """The dense layers as convolutions, averaged over the map."""
+
     precision: str
 
     @nn.compact

@@ -44,7 +44,7 @@ class Stem(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         x = batch_norm(train, "bn1")(Conv(self.width, 7, self.precision, 2, name="conv1")(x))
-        # The largest map of all. The next product would round it anyway.
+        # This is the largest map, and the next convolution would cast it anyway.
         x = x.astype(float_dtype(self.precision))
         return nn.relu(max_pool(x, padding=1)).astype(jnp.float32)
 

@@ -33,7 +33,7 @@ class Siglip(Architecture):
     image_size: int = 224
     patch_size: int = 16
     layer_norm_eps: float = 1e-6
-    second_generation: bool = False  # It has the first one's shape, and other weights.
+    second_generation: bool = False  # SigLIP 2, which differs only in its weights.
 
     tuning_rate = 0.02
     bfloat16_gains_on_cpu = True
@@ -90,7 +90,7 @@ class Stem(nn.Module):
 
 
 class AttentionPool(nn.Module):
-    """One learned query attends to all tokens."""
+    """Pools the tokens by attention from one learned query."""
 
     config: Siglip
     precision: str
@@ -102,21 +102,26 @@ class AttentionPool(nn.Module):
         probe = self.param("probe", nn.initializers.normal(0.02), (1, 1, width))
         weights = self.param("in_proj_weight", nn.initializers.lecun_normal(), (3 * width, width))
         biases = self.param("in_proj_bias", nn.initializers.zeros, (3 * width,))
-        mixed = _attend_once(probe[0, 0], tokens, weights, biases, config.num_attention_heads)
-        pooled = Linear(width, self.precision, name="out_proj")(mixed)
+        attended = _single_query_attention(
+            probe[0, 0], tokens, weights, biases, config.num_attention_heads
+        )
+        pooled = Linear(width, self.precision, name="out_proj")(attended)
         mlp = Mlp(config.intermediate_size, True, self.precision, name="mlp")
         return pooled + mlp(layer_norm(config.layer_norm_eps, "layernorm")(pooled))
 
 
-def _attend_once(
+def _single_query_attention(
     probe: jax.Array, tokens: jax.Array, weights: jax.Array, biases: jax.Array, heads: int
 ) -> jax.Array:
-    """With one query, the tokens can be weighed and mixed before they are ever projected."""
+    """Attends from one query, and returns `[batch, width]`.
+
+    The tokens are averaged first and projected afterwards, which takes far fewer operations.
+    """
     exact = partial(jnp.einsum, precision=HIGHEST)
     to_query, to_key, to_value = weights.reshape(3, heads, -1, len(probe))
     query_bias, _, value_bias = biases.reshape(3, heads, -1)  # The keys' bias cancels.
     query = exact("hdi,i->hd", to_query, probe) + query_bias
     directions = exact("hd,hdi->hi", query * query.shape[-1] ** -0.5, to_key)
-    shares = nn.softmax(exact("nti,hi->nth", tokens, directions), axis=1)
-    values = exact("nhi,hdi->nhd", exact("nth,nti->nhi", shares, tokens), to_value) + value_bias
+    attention = nn.softmax(exact("nti,hi->nth", tokens, directions), axis=1)
+    values = exact("nhi,hdi->nhd", exact("nth,nti->nhi", attention, tokens), to_value) + value_bias
     return values.reshape(len(tokens), -1)

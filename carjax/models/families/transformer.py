@@ -1,4 +1,4 @@
-"""The parts of a vision transformer that SigLIP and DINOv2 have in common."""
+"""The layers that all transformers share."""
 
 import einops
 import flax.linen as nn
@@ -12,7 +12,7 @@ from carjax.models.precision import einsum, has_fused_attention
 
 
 class Patches(nn.Module):
-    """A token for each square of the photo."""
+    """Embeds each square patch of the image as a token: `[batch, patches, width]`."""
 
     width: int
     size: int
@@ -28,7 +28,7 @@ class Patches(nn.Module):
 
 
 def resize_positions(positions: jax.Array, count: int) -> jax.Array:
-    """Resizes a square grid of position embeddings, given in rows, to `count` rows."""
+    """Resizes a square grid of position embeddings, `[tokens, width]`, to `count` tokens."""
     if len(positions) == count:
         return positions
     old, new = round(len(positions) ** 0.5), round(count**0.5)
@@ -54,19 +54,20 @@ def _bicubic_weights(old: int, new: int, a: float = -0.75) -> np.ndarray:
 def attend(
     query: jax.Array, key: jax.Array, value: jax.Array, heads: int, precision: str
 ) -> jax.Array:
+    """Multi-head attention on `[batch, tokens, width]`."""
     if has_fused_attention(precision, query.shape[-1] // heads):
-        factors = (
+        inputs = (
             einops.rearrange(x, "n t (h d) -> n t h d", h=heads).astype(jnp.bfloat16)
             for x in (query, key, value)
         )
-        mixed = jax.nn.dot_product_attention(*factors, implementation="cudnn")
-        return mixed.reshape(query.shape).astype(jnp.float32)
+        attended = jax.nn.dot_product_attention(*inputs, implementation="cudnn")
+        return attended.reshape(query.shape).astype(jnp.float32)
     query, key, value = (
         einops.rearrange(x, "n t (h d) -> n h t d", h=heads) for x in (query, key, value)
     )
     logits = einsum("nhqd,nhkd->nhqk", query * query.shape[-1] ** -0.5, key, precision)
-    mixed = einsum("nhqk,nhkd->nhqd", nn.softmax(logits), value, precision)
-    return einops.rearrange(mixed, "n h t d -> n t (h d)")
+    attended = einsum("nhqk,nhkd->nhqd", nn.softmax(logits), value, precision)
+    return einops.rearrange(attended, "n h t d -> n t (h d)")
 
 
 class Mlp(nn.Module):
@@ -82,6 +83,8 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
+    """A pre-norm transformer layer."""
+
     heads: int
     hidden: int
     epsilon: float
@@ -102,7 +105,7 @@ class Block(nn.Module):
         query, key, value = (
             Linear(width, self.precision, name=name)(normed) for name in ("query", "key", "value")
         )
-        mixed = attend(query, key, value, self.heads, self.precision)
-        x += scaled(Linear(width, self.precision, name="out")(mixed), "layer_scale1")
+        attended = attend(query, key, value, self.heads, self.precision)
+        x += scaled(Linear(width, self.precision, name="out")(attended), "layer_scale1")
         mlp = Mlp(self.hidden, self.tanh_gelu, self.precision, name="mlp")
         return x + scaled(mlp(layer_norm(self.epsilon, "norm2")(x)), "layer_scale2")
