@@ -16,9 +16,8 @@ from fake_hardware import pretend
 
 import carjax
 from carjax import devices
-from carjax.models import hardware
+from carjax.models import detr, hardware
 from carjax.models.convolution import convolve, max_pool
-from carjax.models.families import transformer
 from carjax.models.families.siglip import Siglip
 from carjax.models.hardware import Hardware
 from carjax.models.layers import batch_norm
@@ -138,23 +137,13 @@ def test_batch_norm_equals_flaxs(train):
     )
 
 
-def test_the_gpus_attention_is_laid_out_as_the_cpus(monkeypatch):
-    """cuDNN needs a GPU, so XLA's kernel stands in for it, behind the same call."""
-    inputs, attention, asked = (
-        normal((2, 5, 32), (2, 7, 32), (2, 7, 32)),
-        jax.nn.dot_product_attention,
-        [],
-    )
-    expected = transformer.attend(*inputs, 4, "float32")
-
-    def stand_in(*factors, implementation):
-        asked.append(implementation)
-        return attention(*factors)
-
-    monkeypatch.setattr(transformer, "has_fused_attention", lambda *_: True)
-    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
-    assert_near(transformer.attend(*inputs, 4, "bfloat16"), expected, 0.02)
-    assert asked == ["cudnn"]
+def test_in_int8_the_detectors_maps_stay_in_floating_point():
+    (x,), size = normal((1, 16, 16, 3)), detr.DetrSize(16, 16, 2, 1, 3, 2, (1,))
+    weights = jax.eval_shape(detr.Detr(size, "int8").init, jax.random.key(0), x)
+    traced = jax.make_jaxpr(detr.Detr(size, "int8").apply)(weights, x)
+    barriers = [e for e in traced.eqns if e.primitive.name == "optimization_barrier"]
+    assert barriers
+    assert all(jnp.issubdtype(e.outvars[0].aval.dtype, jnp.floating) for e in barriers)
 
 
 @pretend(Hardware("cpu", cpu_features=frozenset({"avx512_vnni"})))

@@ -11,6 +11,7 @@ import numpy as np
 from carjax.models.families.resnet import ResNet
 from carjax.models.families.transformer import attend
 from carjax.models.layers import Conv, Linear, layer_norm
+from carjax.models.precision import float_dtype
 
 EPSILON = 1e-5
 CHECKPOINT_NAMES = (
@@ -49,7 +50,7 @@ class Detr(nn.Module):
         for name, stage in list(stages.items())[:-1]:
             x = stage.copy(name=f"resnet_{name}")(x, False)
             # The maps are large, so it pays to store them in bfloat16 too.
-            x = jax.lax.optimization_barrier(x.astype(precision))
+            x = jax.lax.optimization_barrier(x.astype(float_dtype(precision)))
         x = Conv(size.width, 1, precision, use_bias=True, name="input_projection")(x)
         positions = _sine_positions(*x.shape[1:])
         memory = x.reshape(len(x), -1, size.width)

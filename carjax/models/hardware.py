@@ -13,7 +13,7 @@ from archspec.cpu.detect import detected_info
 
 @dataclass(frozen=True)
 class Hardware:
-    platform: str  # "cpu", "cuda", or another of JAX's platforms.
+    platform: str  # "cpu", "cuda", "tpu", or "gpu" for a GPU that is not NVIDIA's.
     compute_capability: int = 0  # The major version, on CUDA: 8 for an A100, 9 for an H100.
     cpu_features: frozenset[str] = frozenset()  # As Linux names them, such as "avx512_bf16".
 
@@ -25,6 +25,8 @@ def target() -> Hardware:
     if device.platform == "cpu":
         # Not `archspec.cpu.host()`, which drops features when a virtual machine hides another.
         return Hardware("cpu", cpu_features=frozenset(detected_info().features))
-    if device.platform == "gpu":
-        return Hardware("cuda", int(float(device.compute_capability)))
-    return Hardware(device.platform)
+    if device.platform != "gpu":
+        return Hardware(device.platform)
+    # JAX calls every maker's device a "gpu". Only NVIDIA's have a number here; AMD's say "gfx942".
+    major = getattr(device, "compute_capability", "").split(".")[0]
+    return Hardware("cuda", int(major)) if major.isdigit() else Hardware("gpu")

@@ -56,18 +56,32 @@ def attend(
 ) -> jax.Array:
     """Multi-head attention on `[batch, tokens, width]`."""
     if has_fused_attention(precision, query.shape[-1] // heads):
-        inputs = (
-            einops.rearrange(x, "n t (h d) -> n t h d", h=heads).astype(jnp.bfloat16)
-            for x in (query, key, value)
-        )
-        attended = jax.nn.dot_product_attention(*inputs, implementation="cudnn")
-        return attended.reshape(query.shape).astype(jnp.float32)
+        return _cudnn_attention(query, key, value, heads)
     query, key, value = (
         einops.rearrange(x, "n t (h d) -> n h t d", h=heads) for x in (query, key, value)
     )
     logits = einsum("nhqd,nhkd->nhqk", query * query.shape[-1] ** -0.5, key, precision)
     attended = einsum("nhqk,nhkd->nhqd", nn.softmax(logits), value, precision)
     return einops.rearrange(attended, "n h t d -> n t (h d)")
+
+
+def _cudnn_attention(query: jax.Array, key: jax.Array, value: jax.Array, heads: int) -> jax.Array:
+    """cuDNN's gradient needs even token counts, so odd ones are padded and the padding masked."""
+    batch, queries, width = query.shape
+    keys = key.shape[1]
+
+    def split_heads(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x.astype(jnp.bfloat16), [(0, 0), (0, x.shape[1] % 2), (0, 0)])
+        return einops.rearrange(x, "n t (h d) -> n t h d", h=heads)
+
+    padded = queries % 2 or keys % 2
+    attended = jax.nn.dot_product_attention(
+        *map(split_heads, (query, key, value)),
+        query_seq_lengths=jnp.full(batch, queries, jnp.int32) if padded else None,
+        key_value_seq_lengths=jnp.full(batch, keys, jnp.int32) if padded else None,
+        implementation="cudnn",
+    )
+    return attended[:, :queries].reshape(batch, queries, width).astype(jnp.float32)
 
 
 class Mlp(nn.Module):
