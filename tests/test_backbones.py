@@ -1,4 +1,6 @@
 import json
+from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,6 +14,7 @@ from carjax.models.backbone import Backbone
 from carjax.models.pretrained import load_backbone
 from carjax.models.registry import BACKBONES
 from carjax.models.sizes import size_of
+from carjax.models.text import TextTower
 
 
 def test_overfeat_has_its_papers_layers():
@@ -62,6 +65,24 @@ def test_weights_load_strictly(tmp_path, change, message):
     save_file(tensors, file)
     with pytest.raises(CarjaxError, match=message):
         load_backbone(str(file.parent))
+
+
+@pytest.mark.parametrize("folder", ["me@work", "tiny_vit@2", r"models\siglip"])
+def test_a_folder_of_any_name_keeps_its_text_tower(tmp_path, monkeypatch, folder):
+    monkeypatch.chdir(tmp_path)
+    write_siglip(Path(folder))
+    backbone, _ = load_backbone(folder)
+    assert TextTower.of(backbone) is not None
+    # As on Windows, where a path has no slash.
+    assert TextTower.of(replace(backbone, name=folder)) is not None
+
+
+def test_a_text_tower_that_cannot_be_used_is_reported(tmp_path, caplog):
+    folder = write_siglip(tmp_path / "siglip")
+    assert TextTower.of(load_backbone(f"tiny_vit@{folder}/model.safetensors")[0]) is None
+    (folder / "tokenizer.json").unlink()
+    assert TextTower.of(load_backbone(str(folder))[0]) is None
+    assert caplog.text.count("tokenizer.json") == 2
 
 
 def test_the_size_is_said_before_a_download_and_a_failure_names_the_ways_out(

@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 
 def load_backbone(name: str, seed: int = 0, pretrained: bool = True) -> tuple[Backbone, Weights]:
     """Loads a Hub id, a folder laid out like one, a catalog name, or `NAME@FILE.safetensors`."""
-    kind, _, file = name.partition("@")
-    if file and kind in BACKBONES:
+    if is_state_dict(name):
+        kind, _, file = name.partition("@")
         path = Path(file).expanduser().resolve()
         if not path.is_file():
             raise CarjaxError(f"There is no file of weights at {path}.")
@@ -40,6 +40,12 @@ def load_backbone(name: str, seed: int = 0, pretrained: bool = True) -> tuple[Ba
     reason = "has no published weights" if pretrained else "is not pretrained"
     log.info("The %s backbone %s: it starts from scratch, untrained.", name, reason)
     return backbone, jax.device_get(jax.jit(backbone.initial_weights)(jax.random.key(seed)))
+
+
+def is_state_dict(name: str) -> bool:
+    """Whether `name` is `NAME@FILE`, as opposed to a folder with `@` in its path."""
+    kind, _, file = name.partition("@")
+    return bool(file) and kind in BACKBONES and not Path(name).is_dir()
 
 
 def has_weights(name: str) -> bool:

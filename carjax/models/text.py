@@ -1,6 +1,7 @@
 """SigLIP's text tower: features for names of cars, in the space of the photos' embeddings."""
 
 import inspect
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,9 +21,13 @@ from carjax.models.families.siglip import BLOCK_NAMES, Siglip
 from carjax.models.hub import WEIGHTS_FILE, fetch
 from carjax.models.layers import Linear, layer_norm
 from carjax.models.network import unit_length
+from carjax.models.pretrained import is_state_dict
+from carjax.models.registry import BACKBONES
 from carjax.models.torch_weights import read_torch_weights
 from carjax.progress import progress_bar
 from carjax.storage import file_stamp, fingerprint, read_json
+
+log = logging.getLogger(__name__)
 
 TOKENS = 64
 BATCH_SIZE = 16
@@ -61,15 +66,23 @@ class TextTower:
     def of(cls, backbone: Backbone) -> "TextTower | None":
         """The text tower of the backbone's checkpoint, or None if it has none."""
         name, vision = backbone.name, backbone.architecture
-        if not isinstance(vision, Siglip) or "/" not in name or "@" in name:
+        if not isinstance(vision, Siglip) or name in BACKBONES:
+            return None
+        if is_state_dict(name):
+            _warn_of_missing(name, "config.json or tokenizer.json")
             return None
         text = read_json(fetch(name, "config.json")).get("text_config")
         folder = Path(name)
-        if text is None or (folder.is_dir() and not (folder / "tokenizer.json").exists()):
+        if text is None:
+            _warn_of_missing(name, "text_config")
+            return None
+        if folder.is_dir() and not (folder / "tokenizer.json").exists():
+            _warn_of_missing(name, "tokenizer.json")
             return None
         path = fetch(name, WEIGHTS_FILE)
         with safe_open(path, "numpy") as file:
             if VOCABULARY not in file.keys():  # noqa: SIM118
+                _warn_of_missing(name, "text weights")
                 return None
             logit_scale = float(np.exp(file.get_tensor("logit_scale").item()))
         dtype = precision.float_dtype(backbone.precision)
@@ -123,3 +136,7 @@ class TextTower:
         padding = tokenizer.token_to_id("<pad>" if tokenizer.token_to_id("<eos>") else "</s>")
         tokenizer.enable_padding(length=TOKENS, pad_id=padding)
         return np.array([encoding.ids for encoding in tokenizer.encode_batch(texts)])
+
+
+def _warn_of_missing(name: str, missing: str) -> None:
+    log.warning("%s has no %s, so it is used without its text tower.", name, missing)
