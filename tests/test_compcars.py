@@ -166,3 +166,11 @@ def test_bad_photos_are_named_and_leave_with_their_pairs(copy):
     shutil.rmtree(copy / "image/1")
     with pytest.raises(CarjaxError, match="cannot be read"):
         load_dataset(small(changes={"data.root": copy}).data)
+
+
+def test_a_copy_without_the_verification_lists_has_no_pairs(sample, tmp_path):
+    for part in ("image", "label", "misc", "train_test_split/classification"):
+        (tmp_path / part).parent.mkdir(exist_ok=True)
+        (tmp_path / part).symlink_to(sample / "data" / part)
+    dataset = load_dataset(small("compcars", {"data.root": tmp_path}).data)
+    assert (list(dataset.split_sizes()), len(dataset.pairs)) == (["train", "test"], 0)

@@ -20,7 +20,7 @@ TRAIN, VAL, TEST = "train", "val", "test"
 # Models that the network is not trained on: CompCars' Parts II and III.
 VERIFICATION_TRAIN, VERIFICATION_TEST = "verification_train", "verification_test"
 SPLITS = (TRAIN, VAL, TEST, VERIFICATION_TRAIN, VERIFICATION_TEST)
-SPLIT_WORDS: dict[str, str | None] = {
+SPLIT_WORDS: dict[str, str] = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "dev"), VAL),
     **dict.fromkeys(("test", "testing"), TEST),
@@ -42,6 +42,8 @@ COLUMNS: dict[str, Any] = {
 }
 # Rows that share a value in one of these columns show one vehicle. They get no head.
 IDENTITY_COLUMNS = ("vin", "plate", "vehicle_id", "listing")
+# Entries of the config's `heads` that stand for no single column.
+HEAD_ENTRIES = ("tree", "other")
 PAIR_COLUMNS: dict[str, Any] = {
     "difficulty": pl.String,
     "first": pl.Int64,
@@ -56,9 +58,20 @@ PART_COLUMNS: dict[str, Any] = {
 }
 
 
+def attribute_name(name: str) -> str:
+    """Returns a name for an attribute that is none of carjax's own: `group` is `user_group`."""
+    taken = name in (*COLUMNS, *IDENTITY_COLUMNS, *HEAD_ENTRIES) or name.startswith("_")
+    return f"user_{name.lstrip('_')}" if taken else name
+
+
 def examples(frame: pl.DataFrame) -> pl.DataFrame:
-    """Numbers the rows, and adds the columns that a source has nothing for."""
-    frame = frame.with_columns(id=pl.int_range(pl.len()))
+    """Turns a source's rows into the table of examples: numbered, and with all of `COLUMNS`.
+
+    Further columns are kept as attributes. So is a source's `group`, since carjax fills its own.
+    """
+    filled_by_sources = {*COLUMNS, *IDENTITY_COLUMNS} - {"group"}
+    renamed = {n: attribute_name(n) for n in frame.columns if n not in filled_by_sources}
+    frame = frame.rename(renamed).with_columns(id=pl.int_range(pl.len()))
     return frame.select(
         *(
             (pl.col(name) if name in frame.columns else pl.lit(None)).cast(kind).alias(name)
@@ -95,6 +108,8 @@ class Dataset:
     sizes: pl.DataFrame = field(default_factory=pl.DataFrame)
     # How each of the user's columns or folder levels was read, such as {"Car Make": "make"}.
     reading: Mapping[str, str] = field(default_factory=dict)
+    # The convention in which the user's boxes were read, such as xywh. Empty for a fixed layout.
+    box_format: str = ""
 
     def rows(self, *splits: str) -> pl.DataFrame:
         return self.table.filter(in_split(*splits))

@@ -24,7 +24,7 @@ class Cars(tfds.core.GeneratorBasedBuilder):
     VERSION = tfds.core.Version("1.0.0")
 
     def __init__(self, *, dataset: Dataset, data_dir: Path) -> None:
-        self._dataset, self._table = dataset, dataset.table.drop("digest")
+        self._dataset, self._table = dataset, dataset.table.drop("digest", "group")
         self._taxonomy = Taxonomy.from_table(dataset.table)
         self._deepest = next((v for v in LEVELS[::-1] if v in self._taxonomy.classes), None)
         super().__init__(data_dir=data_dir, file_format="array_record")
@@ -53,12 +53,12 @@ class Cars(tfds.core.GeneratorBasedBuilder):
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Iterator[tuple[int, dict]]]:
         labels = self._taxonomy.encode(self._table).get(self._deepest or "", -1)
-        splits = self._table.with_columns(label=labels).partition_by("split", as_dict=True)
+        splits = self._table.with_columns(_label=labels).partition_by("split", as_dict=True)
         return {split: self._generate_examples(rows) for (split,), rows in splits.items()}
 
     def _generate_examples(self, rows: pl.DataFrame) -> Iterator[tuple[int, dict]]:
         for row in rows.iter_rows(named=True):
-            example = {"image": read_photo(row.pop("image")), "label": row.pop("label")}
+            example = {"image": read_photo(row.pop("image")), "label": row.pop("_label")}
             yield row["id"], example | {"row": json.dumps(row)}
 
 

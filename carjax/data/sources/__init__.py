@@ -54,6 +54,10 @@ def read_source(settings: ConfigDict) -> Dataset:
     if settings.source not in SOURCES:
         raise CarjaxError(f"data.source is one of {', '.join(SOURCES)}; not {settings.source!r}.")
     dataset = _read(_root(settings), settings)
+    _refuse_unused(dataset, settings)
+    if dataset.reading:  # `repr` keeps the user's headers from steering a terminal.
+        lines = (f"\n  {source!r}: {meaning}" for source, meaning in dataset.reading.items())
+        log.info("How the data was read (data.columns changes this):%s", "".join(lines))
     if (dataset.root.parent / SYNTHETIC_MARKER).exists():
         dataset = replace(dataset, synthetic=True)
     if dataset.synthetic:
@@ -82,15 +86,25 @@ def sample_folder() -> Path:
 def _read(root: Path, settings: ConfigDict) -> Dataset:
     """Any source may also come packed, as Parquet files or a prepared TFDS set."""
     if root.suffix == ".parquet" and root.is_file():
-        return parquet.read_parquet(root)
+        return parquet.read_parquet(root, settings)
     try:
         return SOURCES[settings.source](root, settings)
     except NotThere:
         if marker := find(root, prepared.MARKER):
-            return prepared.read_prepared(marker.parent)
+            return prepared.read_prepared(marker.parent, settings)
         if parquet.parquet_files(root):
-            return parquet.read_parquet(root)
+            return parquet.read_parquet(root, settings)
         raise
+
+
+def _refuse_unused(dataset: Dataset, settings: ConfigDict) -> None:
+    """Raises an error if the user described columns or boxes to a source with a fixed layout."""
+    for field, used in (("columns", dataset.reading), ("box_format", dataset.box_format)):
+        if settings[field] and not used:
+            raise CarjaxError(
+                f"data.{field} has no effect on {dataset.name} under {dataset.root}, whose layout"
+                " is fixed. Unset it, or set data.root to a table of your own."
+            )
 
 
 def _root(settings: ConfigDict) -> Path:
@@ -105,6 +119,6 @@ def _root(settings: ConfigDict) -> Path:
     root = Path(settings.root).expanduser().resolve()
     if not root.exists():
         raise CarjaxError(
-            f"data.root does not exist: {root}. It is a folder, a CSV table, or hf://OWNER/NAME."
+            f"data.root does not exist: {root}. It is a folder, a table, or hf://OWNER/NAME."
         )
     return root

@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from carjax.data.files import is_hidden
-from carjax.data.sources.layout import NotThere
+from carjax.data.sources.layout import NotThere, subfolders
 from carjax.data.sources.spelling import tidy_hierarchy
 from carjax.data.table import BOX, LEVELS, PART_COLUMNS, TEST, TRAIN, VAL, Dataset, examples
 from carjax.errors import CarjaxError
@@ -28,7 +28,9 @@ AREA = (pl.col("x2") - pl.col("x1")) * (pl.col("y2") - pl.col("y1"))
 
 def read_coco(root: Path) -> Dataset:
     """`root` is one file, or a folder with a file for each split, which its path names."""
-    found = [root] if root.is_file() else sorted([*root.glob("*.json"), *root.glob("*/*.json")])
+    found = [root]
+    if root.is_dir():
+        found = sorted(f for folder in (root, *subfolders(root)) for f in folder.glob("*.json"))
     contents = {file: read_json(file) for file in found if not is_hidden(file.name)}
     files = {f: c for f, c in contents.items() if isinstance(c, dict) and "annotations" in c}
     if not files:

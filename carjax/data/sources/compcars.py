@@ -58,7 +58,7 @@ def read_web(root: Path, settings: ConfigDict) -> Dataset:
     table = _named(listed, root, "image").hstack(_read_labels(root / "label", listed["path"]))
     first_of_part_three = len(listed) - len(lists[VERIFICATION_TEST])
     ids = {path: n for n, path in enumerate(lists[VERIFICATION_TEST], first_of_part_three)}
-    pairs = pairs.with_columns(pl.col("first", "second").replace_strict(ids, return_dtype=pl.Int64))
+    pairs = pairs.with_columns(pl.col("first", "second").replace_strict(ids).cast(pl.Int64))
     split_name = name_split(lists, OFFICIAL_SPLITS)
     return Dataset("compcars", root, examples(_with_attributes(table, root)), pairs, split_name)
 

@@ -1,29 +1,96 @@
-"""The user's own photos: a CSV table, or class folders."""
+"""The user's own photos: a table, a YOLO export, or class folders."""
 
 import logging
 from pathlib import Path
 
-import polars as pl
 from ml_collections import ConfigDict
 
-from carjax.data.files import is_hidden
-from carjax.data.sources.class_folders import read_class_folders
-from carjax.data.sources.photo_table import read_photo_table
-from carjax.data.sources.spelling import tidy_hierarchy
-from carjax.data.table import TRAIN, Dataset, examples
+from carjax.data.files import find_photos, is_hidden
+from carjax.data.sources.class_folders import ClassFolders
+from carjax.data.sources.exclusions import EXCLUDE_HEADERS
+from carjax.data.sources.headers import find_header, header_meanings
+from carjax.data.sources.layout import NotThere, subfolders
+from carjax.data.sources.photo_table import read_photo_lists, read_photo_tables, split_in_name
+from carjax.data.sources.split_folders import SPLIT_FOLDER
+from carjax.data.sources.spreadsheet import WORKBOOK_SUFFIXES, NoHeader, TextTable
+from carjax.data.sources.yolo import find_yolo_names, read_yolo
+from carjax.data.table import LEVELS, Dataset
 from carjax.errors import CarjaxError
 
 log = logging.getLogger(__name__)
 
+TABLE_SUFFIXES = (".csv", ".tsv", *WORKBOOK_SUFFIXES)
+
 
 def read_custom(root: Path, settings: ConfigDict) -> Dataset:
-    if root.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise CarjaxError(f'{root} is a workbook. Save its sheet as "CSV UTF-8".')
-    if root.is_dir():
-        for unread in (path for path in root.glob("*.csv") if not is_hidden(path.name)):
-            log.warning("%s is not read. To use its labels, set data.root to that file.", unread)
-        rows = read_class_folders(root, settings.folders)
-    else:
-        rows = read_photo_table(root)
-    table = tidy_hierarchy(examples(rows)).with_columns(pl.col("split").fill_null(TRAIN))
-    return Dataset("custom", root if root.is_dir() else root.parent, table)
+    """Reads a table, a YOLO export or class folders, whichever `root` is or holds."""
+    if root.suffix.lower() in (".yaml", ".yml") and root.is_file():
+        return read_yolo(root, list(find_photos(root.parent)), settings)
+    if root.is_file():
+        return read_photo_tables(root.parent, read_photo_lists(root, settings.columns), settings)
+    photos = list(find_photos(root))
+    if names_file := find_yolo_names(root, photos):
+        return read_yolo(names_file, photos, settings)
+    folders = ClassFolders.from_photos(root, photos)
+    has_classes = folders.class_count() > 1
+    tables = _find_tables(root, settings, optional=has_classes)
+    if tables and not has_classes:
+        log.info("Reading %s.", ", ".join(table.name for table in tables))
+        return read_photo_tables(root, tables, settings)
+    # configs/color.py always sets data.folders, so there it does not show the user's choice.
+    rivals = [t for t in tables if settings.folders == "color" and "color" in _meanings(t)]
+    if rivals := rivals if settings.folders else tables:
+        raise CarjaxError(
+            f"{root} has class folders, and also a table of labels, {rivals[0].name}. To read the"
+            " table, set data.root to it. To read the folders, move the table away, or say what"
+            " they stand for, as in data.folders=class or data.folders=make/model."
+        )
+    if not folders.class_count():
+        raise NotThere(
+            f"{root} has no photos in class folders. Put each class's photos in a folder of its"
+            " own, or set data.root to a table with an `image` column."
+        )
+    return folders.read(settings)
+
+
+def _find_tables(root: Path, settings: ConfigDict, optional: bool) -> list[TextTable]:
+    """Returns the tables of labelled photos in `root` and in its split folders.
+
+    If they are `optional`, a file that cannot be read is only a warning.
+    """
+    exclude = settings.exclude and Path(settings.exclude).expanduser().resolve()
+    folders = [f for f in subfolders(root) if SPLIT_FOLDER.fullmatch(f.name.lower())]
+    files = [f for folder in (root, *folders) for f in sorted(folder.iterdir())]
+    tables = []
+    for file in files:
+        if file.suffix.lower() not in TABLE_SUFFIXES or file == exclude:
+            continue
+        # Excel keeps a lock file, ~$NAME, beside an open workbook.
+        if is_hidden(file.name) or file.name.startswith("~$"):
+            continue
+        try:
+            tables += read_photo_lists(file, settings.columns)
+        except CarjaxError as error:
+            if not optional and not isinstance(error, NoHeader):
+                raise
+            log.warning("%s The file is passed over.", error)
+    tables = [table for table in tables if not _is_carjax_table(table)]
+
+    def has_labels(table: TextTable) -> bool:
+        return bool(settings.columns or _meanings(table) & {*LEVELS, "class", "color"})
+
+    if not any(map(has_labels, tables)):
+        return [] if optional else tables
+    # A test set's table may have no labels.
+    return [t for t in tables if has_labels(t) or split_in_name(t.path, t.sheet)]
+
+
+def _meanings(table: TextTable) -> set[str]:
+    return set(header_meanings(table.cells.columns, {}).values())
+
+
+def _is_carjax_table(table: TextTable) -> bool:
+    """Tells whether a table is a list of predictions or of photos to exclude."""
+    headers = table.cells.columns
+    predicted = any(header.endswith("_probability") for header in headers)
+    return predicted or find_header(headers, EXCLUDE_HEADERS[:2]) is not None

@@ -6,7 +6,7 @@ from typing import Any
 import scipy.io
 import webencodings
 
-from carjax.data.files import is_hidden
+from carjax.data.files import is_carjax_output, is_hidden
 from carjax.errors import CarjaxError
 
 SEARCH_DEPTH = 3
@@ -30,13 +30,17 @@ def find(root: Path, pattern: str) -> Path | None:
             )
         if matches:
             return matches[0]
-        folders = [
-            child
-            for folder in folders
-            for child in folder.glob("*/")
-            if child.name not in BULK_FOLDERS and not is_hidden(child.name)
-        ]
+        children = (child for folder in folders for child in subfolders(folder))
+        folders = [child for child in children if child.name not in BULK_FOLDERS]
     return None
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """Returns the folders in `folder`, except hidden ones and those that carjax wrote."""
+    children = sorted(folder.glob("*/"))
+    return [
+        child for child in children if not is_hidden(child.name) and not is_carjax_output(child)
+    ]
 
 
 def read_text(path: Path) -> str:
@@ -44,6 +48,8 @@ def read_text(path: Path) -> str:
         return webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0]
     except FileNotFoundError as error:
         raise CarjaxError(f"{path} is missing. Check that all of the data is unpacked.") from error
+    except OSError as error:
+        raise CarjaxError(f"{path} cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise CarjaxError(f'{path} is not Unicode text. Save it as "CSV UTF-8".') from error
 

@@ -2,18 +2,28 @@
 
 import json
 import logging
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub as hub
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
+from ml_collections import ConfigDict
 
-from carjax.data.sources.spelling import tidy_hierarchy
-from carjax.data.sources.stanford import CLASS_NAME, stanford_dataset
-from carjax.data.table import LEVELS, SPLIT_WORDS, TRAIN, Dataset, examples
+from carjax.data.sources import stanford
+from carjax.data.sources.headers import find_header
+from carjax.data.sources.layout import subfolders
+from carjax.data.sources.photo_table import (
+    WANTED,
+    image_keys,
+    join_tables,
+    listed_photos,
+    split_in_name,
+)
+from carjax.data.sources.spreadsheet import TextTable
+from carjax.data.table import BOX, Dataset
 from carjax.errors import CarjaxError
 from carjax.progress import progress_bar
 from carjax.storage import cache_folder, create_once, file_stamp, fingerprint
@@ -21,8 +31,6 @@ from carjax.storage import cache_folder, create_once, file_stamp, fingerprint
 log = logging.getLogger(__name__)
 
 HUB_PREFIX = "hf://"
-LABEL_COLUMNS = ("label", *LEVELS, "color")
-STANFORD_CLASSES = 196
 
 
 def download(address: str) -> Path:
@@ -41,79 +49,120 @@ def download(address: str) -> Path:
 
 
 def parquet_files(root: Path) -> list[Path]:
+    """Returns `root` if it is a Parquet file, or else those up to two folders below it."""
     if root.is_file():
         return [root] if root.suffix == ".parquet" else []
-    return sorted(file for depth in range(3) for file in root.glob("*/" * depth + "[!.]*.parquet"))
+    children = subfolders(root)
+    folders = [root, *children, *(below for child in children for below in subfolders(child))]
+    return sorted(file for folder in folders for file in folder.glob("[!.]*.parquet"))
 
 
-def read_parquet(root: Path) -> Dataset:
+def read_parquet(root: Path, settings: ConfigDict) -> Dataset:
+    """Reads files that hold photos or their paths. Names of files and folders give the split."""
     files = parquet_files(root)
-    splits = {file: _split_of(file) for file in files}
-    if not any(splits.values()):
-        splits = dict.fromkeys(files, TRAIN)
-    if skipped := [file.name for file in files if not splits[file]]:
+    splits = [split_in_name(file) for file in files]
+    if any(splits) and not all(splits):
+        skipped = (file.name for file in files if not split_in_name(file))
         log.info("Not reading %s: no training, validation or test split.", ", ".join(skipped))
-    files = [file for file in files if splits[file]]
+        files, splits = list(filter(split_in_name, files)), list(filter(None, splits))
     try:
-        frames = [_read_file(file).with_columns(split=pl.lit(splits[file])) for file in files]
-        rows, names = pl.concat(frames, how="diagonal_relaxed"), _class_names(files[0])
-    except (OSError, pa.ArrowInvalid) as error:
+        tables, images = zip(*(_read_file(file, settings.columns) for file in files), strict=True)
+        names = _class_names(files[0]).get("label", [])
+    except (OSError, pa.ArrowInvalid, pl.exceptions.ComputeError) as error:
         raise CarjaxError(f"A Parquet file under {root} is damaged: {error}") from error
-    return labelled_dataset("parquet", root, rows, names)
+    folder = root.parent if root.is_file() else root
+    dataset = join_tables(folder, tables, images, splits, settings)
+    return with_class_order(replace(dataset, name="parquet"), tables, names)
 
 
-def labelled_dataset(name: str, root: Path, rows: pl.DataFrame, names: Sequence[str]) -> Dataset:
-    """A set whose `label` column holds class names, or numbers from 0 with -1 for unknown."""
-    if "label" not in rows.columns or "model" in rows.columns:
-        return Dataset(name, root, tidy_hierarchy(examples(rows.drop("label", strict=False))))
-    if rows["label"].dtype.is_integer():
-        rank: pl.Expr = pl.when(pl.col("label") >= 0).then(pl.col("label").cast(pl.Int64) + 1)
-        names = names or [str(n) for n in range(rows.select(rank.max()).item() or 0)]
+def as_text(path: Path, frame: pl.DataFrame, class_names: Mapping[str, Sequence[str]]) -> TextTable:
+    """Writes typed columns as text for the column reader. What is no label is left empty.
+
+    `class_names` name the numbers in some columns, which count from 0, with -1 for unknown.
+    """
+    cells = []
+    for values in frame:
+        if values.dtype.is_integer() and (values.name in class_names or values.name == "label"):
+            values = values.cast(pl.Int64).replace(-1, None)
+        if values.dtype.is_integer() and (names := class_names.get(values.name)):
+            if not values.is_between(0, len(names) - 1).all():
+                raise CarjaxError(f"{path} names {len(names)} classes, but has higher labels.")
+            values = pl.Series(values.name, names).gather(values)
+        cells += _text_columns(values)
+    return TextTable(path, pl.DataFrame(cells), pl.int_range(1, len(frame) + 1, eager=True))
+
+
+def with_class_order(
+    dataset: Dataset, tables: Sequence[TextTable], names: Sequence[str]
+) -> Dataset:
+    """Orders the classes of a `label` column as `names` does, and recognizes Stanford Cars."""
+    if "model" not in dataset.reading.get("label", "").split(", "):
+        return dataset
+    labels = pl.concat([table.cells for table in tables], how="diagonal_relaxed")["label"]
+    numbers = labels.cast(pl.Int64, strict=False)
+    if not names and numbers.count() == labels.count():
+        ranks = numbers + 1
     else:
-        names = rows["label"].cast(pl.String).drop_nulls().unique().sort().to_list()
-        ranks = {label: n for n, label in enumerate(names, 1)}
-        rank = pl.col("label").cast(pl.String).replace_strict(ranks, default=None)
-    rows = rows.with_columns(class_rank=rank).drop("label")
-    if all(map(CLASS_NAME.fullmatch, names)) and not {*LEVELS} & {*rows.columns}:
-        cars = stanford_dataset(root, rows, names)
-        return cars if len(names) == STANFORD_CLASSES else Dataset(name, root, cars.table)
-    if (rows["class_rank"] > len(names)).any():
-        raise CarjaxError(f"{root} names {len(names)} classes, but has higher labels.")
-    model = pl.col("class_rank").replace_strict(dict(enumerate(names, 1)), default=None)
-    return Dataset(name, root, examples(rows.with_columns(model=model)))
+        names = names or labels.drop_nulls().unique().sort().to_list()
+        ranks = labels.replace_strict({n.strip(): k for k, n in enumerate(names, 1)}, default=None)
+    table = dataset.table.with_columns(class_rank=ranks.cast(pl.Int64))
+    if len(names) == stanford.CLASS_COUNT and table["year"].count():
+        dataset = replace(dataset, name=stanford.NAME, split_name=stanford.name_split(table))
+    return replace(dataset, table=table)
 
 
-def _split_of(file: Path) -> str | None:
-    words = [*re.split(r"[-_.]", file.name.lower()), file.parent.name.lower()]
-    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), None)
+def _text_columns(values: pl.Series) -> list[pl.Series]:
+    """Returns one column as text, or each field of a struct, as `bbox_xmin` for `bbox`."""
+    if values.dtype == pl.Struct:
+        fields = (field.alias(f"{values.name}_{field.name}") for field in values.struct.unnest())
+        return [text for field in fields for text in _text_columns(field)]
+    if isinstance(values.dtype, pl.List | pl.Array) and values.dtype.inner.is_numeric():
+        lists = values.cast(pl.List(pl.Float64))
+        if lists.list.len().is_in([0, len(BOX)]).all():
+            values = lists.cast(pl.List(pl.String)).list.join(" ")
+    if values.dtype.is_nested() or values.dtype in (pl.Binary, pl.Duration, pl.Null):
+        return [pl.repeat(None, len(values), eager=True).alias(values.name)]
+    text = values.cast(pl.String).str.strip_chars().replace("", None)
+    if values.dtype.is_numeric():  # As `number_text` does, so that 1.998 has one reading.
+        text = text.str.replace(r"\.0$", "").str.replace(r"\.\d{3}$", "${0}0")
+    return [text]
 
 
-def _class_names(file: Path) -> list[str]:
-    """The names that the `datasets` library stores beside a ClassLabel column."""
+def _class_names(file: Path) -> dict[str, list[str]]:
+    """Returns the names that the `datasets` library stores for each ClassLabel column."""
     stored = json.loads((pq.read_schema(file).metadata or {}).get(b"huggingface", "{}"))
-    return stored.get("info", {}).get("features", {}).get("label", {}).get("names", [])
+    features = stored.get("info", {}).get("features", {})
+    return {
+        column: feature["names"]
+        for column, feature in features.items()
+        if isinstance(feature, dict) and feature.get("names")
+    }
 
 
-def _read_file(file: Path) -> pl.DataFrame:
-    """The labels, and the photos as files: Parquet cannot be read one row at a time."""
+def _read_file(file: Path, columns_setting: str) -> tuple[TextTable, pl.Series]:
+    """Returns a file's cells and its photos' paths. Photos that it holds are unpacked once."""
     parquet = pq.ParquetFile(file)
-    columns = parquet.schema_arrow.names
-    labels = [name for name in LABEL_COLUMNS if name in columns]
-    if "image" not in columns:
-        raise CarjaxError(f"{file} has no `image` column, only {', '.join(columns)}.")
-    key = fingerprint(str(file.resolve()), file_stamp(file))
-    folder, count = cache_folder("parquet") / f"{file.stem}-{key}", parquet.metadata.num_rows
-    create_once(folder, lambda draft: _unpack(file, parquet, draft))
-    images = pl.Series("image", [f"{folder}/row-{n}" for n in range(count)], pl.String)
-    return pl.DataFrame(
-        [images, *(pl.read_parquet(file, columns=labels, glob=False) if labels else ())]
-    )
+    headers, count = parquet.schema_arrow.names, parquet.metadata.num_rows
+    header = find_header(headers, image_keys(columns_setting))
+    if header is None:
+        raise CarjaxError(f"{file} has only the columns {headers}. It lacks {WANTED}.")
+    scan = pl.scan_parquet(file, glob=False)
+    if scan.collect_schema()[header] not in (pl.Struct, pl.Binary):
+        table = as_text(file, scan.collect(), _class_names(file))
+        return table, listed_photos(table, columns_setting)
+    key = fingerprint(str(file.resolve()), file_stamp(file), header)
+    folder = cache_folder("parquet") / f"{file.stem}-{key}"
+    create_once(folder, lambda draft: _unpack(file, parquet, header, draft))
+    images = pl.Series(header, [f"{folder}/row-{n}" for n in range(count)], pl.String)
+    frame = pl.DataFrame([images, *scan.drop(header).collect()])
+    return as_text(file, frame, _class_names(file)), images
 
 
-def _unpack(file: Path, parquet: pq.ParquetFile, folder: Path) -> None:
+def _unpack(file: Path, parquet: pq.ParquetFile, header: str, folder: Path) -> None:
+    """Writes each photo to a file, since Parquet cannot be read one row at a time."""
     folder.mkdir()
-    batches = parquet.iter_batches(batch_size=64, columns=["image"])
-    cells = (cell for batch in batches for cell in batch["image"].to_pylist())
+    batches = parquet.iter_batches(batch_size=64, columns=[header])
+    cells = (cell for batch in batches for cell in batch[header].to_pylist())
     with progress_bar(f"Unpacking {file.name}", parquet.metadata.num_rows, "photo") as bar:
         for n, cell in enumerate(cells):
             content = cell.get("bytes") if isinstance(cell, dict) else cell

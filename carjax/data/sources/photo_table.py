@@ -1,90 +1,136 @@
-"""The user's own photos, listed in a CSV table."""
+"""The user's own photos, listed in CSV files, workbooks or Parquet files."""
 
+import logging
 import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
 from pathlib import Path, PureWindowsPath
 
 import polars as pl
+from ml_collections import ConfigDict
 
-from carjax.data.sources.spelling import one_spelling
-from carjax.data.sources.spreadsheet import Cells, as_numbers, read_cells
-from carjax.data.table import BOX, COLUMNS, SPLIT_WORDS, VIEWPOINTS
+from carjax.data.sources.columns import read_columns
+from carjax.data.sources.headers import (
+    find_header,
+    header_key,
+    match_overrides,
+    parse_overrides,
+    spellings,
+)
+from carjax.data.sources.layout import subfolders
+from carjax.data.sources.split_folders import find_splits, folders_below
+from carjax.data.sources.spreadsheet import Column, TextTable, columns_of, read_tables
+from carjax.data.table import SPLIT_WORDS, TRAIN, Dataset
 from carjax.errors import CarjaxError
 
-SYNONYMS = {
-    "image": "image_path image_file image_name file file_name filename filepath path photo",
-    "make": "brand manufacturer",
-    "year": "model_year",
-    "color": "colour",
-    "viewpoint": "view",
-    "box": "bbox",
-    "x1": "xmin x_min bbox_x1",
-    "y1": "ymin y_min bbox_y1",
-    "x2": "xmax x_max bbox_x2",
-    "y2": "ymax y_max bbox_y2",
-    "model": "class label",
-    "max_speed": "maximum_speed",
-}
-VIEWPOINT_WORDS = (
-    {view: view for view in VIEWPOINTS}
-    | {str(n): view for n, view in enumerate(VIEWPOINTS, 1)}
-    | dict(zip(("f", "r", "s", "fs", "rs"), VIEWPOINTS, strict=True))
-    | {"back": "rear"}
-)
-MEASURES = ("max_speed", "displacement")
-CATEGORIES = ("make", "model", "year", "color", "part", "doors", "seats", "type")
-MOST_NUMERIC_CATEGORIES = 12
+log = logging.getLogger(__name__)
+
+WANTED = 'the `image` column, which data.columns can name, as in "Snapshot=image"'
+PATHS_TRIED = 20
 
 
-def read_photo_table(path: Path) -> pl.DataFrame:
-    cells, columns = read_headed_table(path)
-    found = [_photos(cells, columns.pop("image")), *_boxes(cells, columns)]
-    for name, column in columns.items():
-        if name == "split":
-            found.append(_words(cells, column, SPLIT_WORDS).alias(name))
-        elif name == "viewpoint":
-            found.append(_words(cells, column, VIEWPOINT_WORDS | {"-1": None}).alias(name))
-        elif name in CATEGORIES:
-            found.append(categories(cells, column, name).alias(name))
-        elif name in MEASURES:
-            found.append(cells.numbers(column).replace(0, None).alias(name))
-        elif name not in COLUMNS and name != "box":
-            found.append(_attribute(cells, column).alias(name))
-    return pl.DataFrame(found)
+def image_keys(columns_setting: str) -> list[str]:
+    """Returns the keys of the headers that may head the photos, given `data.columns`."""
+    overrides = {header_key(h): meaning for h, meaning in parse_overrides(columns_setting).items()}
+    named = [key for key, meaning in overrides.items() if meaning == "image"]
+    return named or [key for key in spellings("image") if key not in overrides]
 
 
-def is_heading(cell: str, column: str, synonyms: dict[str, str]) -> bool:
-    return _plain(cell) in (column, *synonyms[column].split())
+def read_photo_lists(path: Path, columns_setting: str = "") -> list[TextTable]:
+    """Reads a CSV file, or those sheets of a workbook that list photos."""
+    keys = set(image_keys(columns_setting))
+    return read_tables(path, lambda cell: header_key(cell) in keys, WANTED)
 
 
-def read_headed_table(
-    path: Path, needed: str = "image", synonyms: dict[str, str] = SYNONYMS
-) -> tuple[Cells, dict[str, int]]:
-    """The rows under the header, and each column's place by its standard name."""
-    cells = read_cells(
-        path, lambda cell: is_heading(cell, needed, synonyms), f"the `{needed}` column"
+def image_column(table: TextTable, columns_setting: str = "") -> Column:
+    """Returns the column of photos of a table that is known to have one."""
+    return columns_of(table)[find_header(table.cells.columns, image_keys(columns_setting)) or ""]
+
+
+def split_in_name(file: Path, sheet: str = "") -> str | None:
+    """Returns the split that a table's sheet, file or folder is named after, if any."""
+    words = [*re.split(r"[-_. ]", f"{sheet} {file.name}".lower()), file.parent.name.lower()]
+    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), None)
+
+
+def read_photo_tables(root: Path, tables: Sequence[TextTable], settings: ConfigDict) -> Dataset:
+    """Reads one table of photos, or one for each split."""
+    splits: list[str | None] = [None]
+    if len(tables) > 1:
+        splits = [split_in_name(table.path, table.sheet) for table in tables]
+        if TRAIN not in splits:
+            raise CarjaxError(
+                f"There is more than one table of photos: {tables[0].name} and {tables[1].name}."
+                " Set data.root to a file with only one, or name them train, val and test."
+            )
+        for table in (table for table, split in zip(tables, splits, strict=True) if not split):
+            log.warning("%s is not read, as it is named after no split.", table.name)
+        tables, splits = list(compress(tables, splits)), list(filter(None, splits))
+    images = [listed_photos(table, settings.columns) for table in tables]
+    return join_tables(root, tables, images, splits, settings)
+
+
+def join_tables(
+    root: Path,
+    tables: Sequence[TextTable],
+    images: Sequence[pl.Series],
+    splits: Sequence[str | None],
+    settings: ConfigDict,
+) -> Dataset:
+    """Reads tables as one, given the photos of each and the split of each, if it has one."""
+    if settings.folders and settings.folders != "color":  # configs/color.py always sets that.
+        raise CarjaxError("data.folders has no effect on a table. Unset it, or use data.columns.")
+    columns = columns_of(*tables)
+    overrides = match_overrides(settings.columns, columns)
+    paths = pl.concat(images)
+    of_rows = pl.concat(
+        pl.repeat(split, len(of_table), dtype=pl.String, eager=True)
+        for split, of_table in zip(splits, images, strict=True)
     )
-    names = [_plain(cell or "") for cell in cells.frame.row(0)]
-    for standard, others in synonyms.items():
-        if standard not in names and (used := [n for n in others.split() if n in names]):
-            names[names.index(used[0])] = standard
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise CarjaxError(f"{path} has two columns called {repeated[0]}. Keep one.")
-    return cells.below_header(), {name: n for n, name in enumerate(names) if name}
+    dataset = read_columns(root, paths, of_rows, columns, overrides, settings.box_format)
+    if any(splits) or "split" in dataset.reading.values():
+        return dataset
+    return _with_splits_of_folders(dataset)
 
 
-def image_paths(cells: Cells, column: int) -> pl.Series:
-    """Absolute paths. Relative ones start from the table's folder."""
+def _with_splits_of_folders(dataset: Dataset) -> Dataset:
+    """Takes the splits from the paths, if all photos lie in folders like train/ and test/."""
+    paths = folders_below(dataset.root, dataset.table["image"])
+    found = find_splits(Counter(paths))
+    splits = {split for _, split in found.values()}
+    if set(paths) != set(found) or TRAIN not in splits:
+        return dataset
+    table = dataset.table.with_columns(split=pl.Series([found[path][1] for path in paths]))
+    reading = {f"{path[depth]}/": f"split {split}" for path, (depth, split) in found.items()}
+    return replace(dataset, table=table, reading={**dataset.reading, **reading})
+
+
+def listed_photos(table: TextTable, columns_setting: str) -> pl.Series:
+    """Returns a table's photos. Refuses a row that is no photo, such as a line of totals."""
+    column = image_column(table, columns_setting)
+    if table.cells.is_empty():
+        raise CarjaxError(f"{table.name} lists no photos under its header.")
+    paths = image_paths(column, _photo_folder(table, column))
+    odd = ~paths.str.contains(r"\.\w+$")
+    odd.scatter(odd.arg_true(), [not Path(path).is_file() for path in paths.filter(odd)])
+    column.refuse(odd, "names no photo")
+    return paths
+
+
+def image_paths(column: Column, folder: Path) -> pl.Series:
+    """Returns a column's paths as absolute ones. Relative paths start from `folder`."""
     # carjax's own tables put an apostrophe before a name that a spreadsheet would run.
-    paths = cells.text(column).str.replace(r"^'([=+@-])", "$1")
-    paths = paths.str.replace_all("\\", "/", literal=True).alias("image")
-    cells.refuse(paths.is_null(), column, "names no photo")
-    folder = cells.path.parent
+    paths = column.text.str.replace(r"^'([=+@-])", "$1").str.replace_all("\\", "/", literal=True)
+    column.refuse(paths.is_null(), "names no photo")
+    column.refuse(paths.str.contains("^https?://"), "is an address. Download the photos first")
     on_drive = paths.str.contains(r"^([A-Za-z]:|/)/")
     if on_drive.any() and not Path(first := paths.filter(on_drive)[0]).exists():
         # A table from a Windows machine: find the folder there that is the table's folder here.
         tails = (
-            first.removeprefix(p.as_posix()).lstrip("/")
-            for p in PureWindowsPath(first).parents[::-1]
+            first.removeprefix(parent.as_posix()).lstrip("/")
+            for parent in PureWindowsPath(first).parents[::-1]
         )
         if tail := next((tail for tail in tails if (folder / tail).is_file()), None):
             paths = paths.str.strip_prefix(first.removesuffix(tail))
@@ -92,61 +138,20 @@ def image_paths(cells: Cells, column: int) -> pl.Series:
     return paths.zip_with(absolute, f"{folder}/" + paths.str.strip_prefix("./"))
 
 
-def _photos(cells: Cells, column: int) -> pl.Series:
-    """Refuses a row that is no photo at all, such as a line of totals."""
-    paths = image_paths(cells, column)
-    odd = ~paths.str.contains(r"\.\w+$")
-    odd.scatter(odd.arg_true(), [not Path(path).is_file() for path in paths.filter(odd)])
-    cells.refuse(odd, column, "names no photo")
-    return paths
+def _photo_folder(table: TextTable, column: Column) -> Path:
+    """Returns the table's folder or, if its photos are not there, the subfolder that has them."""
+    home = table.path.parent
+    first = replace(column, text=column.text.head(PATHS_TRIED))
 
+    def has_photos(folder: Path) -> bool:
+        return any(Path(path).is_file() for path in image_paths(first, folder))
 
-def _plain(header: str) -> str:
-    """`Max speed (km/h)` becomes `max_speed`."""
-    return re.sub(r"[\W_]+", "_", re.sub(r"\(.*\)", "", header.casefold())).strip("_")
-
-
-def _boxes(cells: Cells, columns: dict[str, int]) -> list[pl.Series]:
-    """The four edges, from four columns or from one."""
-    if given := [edge for edge in BOX if edge in columns]:
-        if len(given) < len(BOX):
-            raise CarjaxError(
-                f"{cells.path} has {', '.join(given)}, but a box needs x1, y1, x2, y2."
-            )
-        edges = pl.DataFrame([cells.numbers(columns[edge]).alias(edge) for edge in BOX])
-        blanks = edges.select(pl.sum_horizontal(pl.all().is_null())).to_series()
-        cells.refuse(blanks.is_between(1, 3), columns["x1"], "starts a box with an edge missing")
-        return edges.get_columns()
-    if "box" not in columns:
-        return []
-    numbers = cells.labels(columns["box"]).str.extract_all(r"-?\d+(\.\d+)?")
-    cells.refuse(numbers.list.len() != len(BOX), columns["box"], "is not a box: x1 y1 x2 y2")
-    return [numbers.list.get(n).cast(pl.Float64).alias(edge) for n, edge in enumerate(BOX)]
-
-
-def _words(cells: Cells, column: int, meanings: dict[str, str | None]) -> pl.Series:
-    words = _without_decimals(cells.labels(column)).str.to_lowercase().str.replace_all("[ _]", "-")
-    allowed = ", ".join(dict.fromkeys(filter(None, meanings.values())))
-    cells.refuse(~words.is_in(list(meanings)), column, f"is none of {allowed}")
-    return words.replace(meanings)
-
-
-def categories(cells: Cells, column: int, name: str) -> pl.Series:
-    labels = cells.labels(column)
-    cells.refuse(cells.text(column).str.contains("\n"), column, "runs over several lines")
-    return one_spelling(labels if name in ("make", "model") else _without_decimals(labels))
-
-
-def _without_decimals(labels: pl.Series) -> pl.Series:
-    """A spreadsheet with one blank cell turns the year 2012 into 2012.0."""
-    return labels.str.replace(r"^(-?\d+)[.,]0+$", "$1")
-
-
-def _attribute(cells: Cells, column: int) -> pl.Series:
-    """Numbers are a measure, unless they are a few whole ones, such as a count of cylinders."""
-    labels = cells.labels(column)
-    numbers = as_numbers(labels).drop_nulls()
-    few = (numbers % 1 == 0).all() and numbers.n_unique() <= MOST_NUMERIC_CATEGORIES
-    if few or len(numbers) < 0.9 * labels.count():
-        return one_spelling(_without_decimals(labels))
-    return cells.numbers(column)
+    if has_photos(home):
+        return home
+    found = list(filter(has_photos, subfolders(home)))
+    if len(found) > 1:  # As with train.csv and train/, beside a test/ that reuses the names.
+        found = [folder for folder in found if folder.name.lower() == table.path.stem.lower()]
+    if len(found) != 1:
+        return home
+    log.info("The photos of %s are in %s.", table.name, found[0])
+    return found[0]

@@ -2,16 +2,21 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
+from ml_collections import ConfigDict
 
 from carjax.data.images import UnreadablePhoto, opened
 from carjax.data.records import all_records, fields_of
-from carjax.data.sources.parquet import labelled_dataset
-from carjax.data.table import BOX, COLUMNS, PAIR_COLUMNS, SPLIT_WORDS, SPLITS, Dataset, examples
+from carjax.data.sources.columns import read_columns
+from carjax.data.sources.headers import header_meanings, match_overrides
+from carjax.data.sources.parquet import as_text, with_class_order
+from carjax.data.sources.spreadsheet import columns_of
+from carjax.data.table import BOX, PAIR_COLUMNS, SPLIT_WORDS, SPLITS, Dataset, examples
 from carjax.errors import CarjaxError
 from carjax.progress import progress_bar
 from carjax.storage import cache_folder, create_once, file_stamp, fingerprint, read_json
@@ -19,7 +24,7 @@ from carjax.storage import cache_folder, create_once, file_stamp, fingerprint, r
 MARKER = "features.json"
 
 
-def read_prepared(folder: Path) -> Dataset:
+def read_prepared(folder: Path, settings: ConfigDict) -> Dataset:
     import tensorflow_datasets as tfds
 
     info = tfds.builder_from_directory(folder).info
@@ -39,9 +44,17 @@ def read_prepared(folder: Path) -> Dataset:
     metadata = folder / "metadata.json"
     if metadata.exists() and (facts := read_json(metadata).get("carjax")):
         return _restored(folder, rows, facts)
-    names = getattr(info.features["label"], "names", []) if "label" in info.features else []
-    known = [name for name in ("label", *COLUMNS) if name in rows.columns and name != "id"]
-    return labelled_dataset(info.name, folder, rows.select(known), names)
+    names = {name: getattr(feature, "names", []) for name, feature in info.features.items()}
+    table = as_text(folder, rows.drop("split"), {name: n for name, n in names.items() if n})
+    columns = columns_of(table)
+    # Builders add all kinds of features, so only those with a known meaning are read by default.
+    overrides = match_overrides(settings.columns, columns)
+    known = {*header_meanings(columns, overrides), *BOX}
+    overrides |= {header: "ignore" for header in columns if header not in known}
+    dataset = read_columns(folder, rows["image"], rows["split"], columns, overrides)
+    # TFDS defines its boxes' convention, so there is no format for the user to set.
+    dataset = replace(dataset, name=info.name, box_format="")
+    return with_class_order(dataset, [table], names.get("label", []))
 
 
 def _restored(folder: Path, rows: pl.DataFrame, facts: dict[str, Any]) -> Dataset:

@@ -1,7 +1,6 @@
 """Stanford Cars-196 (Krause, Stark, Deng and Fei-Fei 2013), in each layout that circulates."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +9,14 @@ from ml_collections import ConfigDict
 
 from carjax.data.files import find_photos
 from carjax.data.sources.layout import NotThere, cell_text, find, read_mat, read_text
-from carjax.data.sources.spreadsheet import read_cells
+from carjax.data.sources.names import split_name
+from carjax.data.sources.spreadsheet import columns_of, read_rows
 from carjax.data.table import BOX, LEVELS, TEST, TRAIN, Dataset, examples
 from carjax.errors import CarjaxError
 
 NAME = "stanford_cars"
 OFFICIAL_SIZES = {TRAIN: 8_144, TEST: 8_041}
-CLASS_NAME = re.compile(r"(AM General|Aston Martin|Land Rover|\S+) (.+) (\d{4})")
+CLASS_COUNT = 196
 MIXED_RELEASES = (
     "{root} mixes two releases of Stanford Cars, which number their photos differently, so the"
     " labels would be wrong. cars_annos.mat goes with car_ims/; the devkit's cars_train_annos.mat"
@@ -40,26 +40,22 @@ def read_stanford(root: Path, settings: ConfigDict) -> Dataset:
             f"There is no Stanford Cars under {root}. Expected cars_train/ with the devkit,"
             " car_ims/ with cars_annos.mat, or class folders with anno_train.csv and names.csv."
         )
-    return stanford_dataset(root, rows.with_columns(pl.col("x1", "y1") - 1), names)
-
-
-def stanford_dataset(root: Path, rows: pl.DataFrame, names: Sequence[str]) -> Dataset:
-    """Labels rows by their `class_rank`, the official class number, which counts from 1."""
     if strays := set(rows["class_rank"].drop_nulls()) - set(range(1, len(names) + 1)):
         raise CarjaxError(f"{root} names {len(names)} classes, but has a class {min(strays)}.")
     classes = pl.DataFrame(
-        [(rank, *split_class_name(name)) for rank, name in enumerate(names, 1)],
+        [(rank, *split_name(name)) for rank, name in enumerate(names, 1)],
         {"class_rank": pl.Int64, **dict.fromkeys(LEVELS, pl.String)},
         orient="row",
     )
+    rows = rows.with_columns(pl.col("x1", "y1") - 1)  # The annotations count pixels from 1.
     table = examples(rows.join(classes, "class_rank", "left", maintain_order="left"))
-    official = dict(table["split"].value_counts().iter_rows()) == OFFICIAL_SIZES
-    return Dataset(NAME, root, table, split_name="official" if official else "unofficial")
+    return Dataset(NAME, root, table, split_name=name_split(table))
 
 
-def split_class_name(name: str) -> tuple[str | None, ...]:
-    match = CLASS_NAME.fullmatch(name)
-    return match.groups() if match else (None, name, None)
+def name_split(table: pl.DataFrame) -> str:
+    """Returns "official" if a table has as many training and test photos as the authors' split."""
+    sizes = dict(table["split"].value_counts().iter_rows())
+    return "official" if sizes == OFFICIAL_SIZES else "unofficial"
 
 
 def _photo_folder(root: Path, name: str) -> Path | None:
@@ -108,7 +104,7 @@ def _read_names(file: Path) -> list[str]:
 def _read_class_folders(root: Path, train_file: Path) -> tuple[pl.DataFrame, list[str]]:
     """Kaggle's layout. The numbers in its tables give the classes, and the folders must agree."""
     lines = read_text(train_file.with_name("names.csv")).splitlines()
-    names = [name for line in lines if CLASS_NAME.fullmatch(name := line.strip(' \t",;'))]
+    names = [name for line in lines if all(split_name(name := line.strip(' \t",;')))]
     frames = []
     for split in (TRAIN, TEST):
         file = train_file.with_name(f"anno_{split}.csv")
@@ -133,14 +129,16 @@ def _read_kaggle_rows(file: Path) -> pl.DataFrame:
     def is_photo(cell: str) -> bool:
         return cell.lower().endswith(".jpg")
 
-    cells = read_cells(file, is_photo, "a row that starts with a .jpg file")
-    try:
-        return pl.DataFrame(
-            [cells.text(0).alias("image")]
-            + [cells.whole_numbers(n).alias(name) for n, name in enumerate((*BOX, "class_rank"), 1)]
-        ).drop_nulls("image")
-    except IndexError as error:
-        raise CarjaxError(f"{file} should have a photo, a box and a class in each row.") from error
+    table = read_rows(file, is_photo, "a row that starts with a .jpg file")[0]
+    photos, *columns = columns_of(table).values()
+    if len(columns) < len(BOX) + 1:
+        raise CarjaxError(f"{file} should have a photo, a box and a class in each row.")
+    rows = [photos.text.alias("image")]
+    for name, column in zip((*BOX, "class_rank"), columns, strict=False):
+        numbers = column.numbers()
+        column.refuse((numbers % 1 != 0).fill_null(True), "is not a whole number")
+        rows.append(numbers.cast(pl.Int64).alias(name))
+    return pl.DataFrame(rows).drop_nulls("image")
 
 
 def _letters(name: str) -> str:
