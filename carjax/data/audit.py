@@ -4,8 +4,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import polars as pl
+import polars.selectors as cs
 
-from carjax.data.table import EMPTY_BOX, LEVELS, SHORTER_SIDE, TEST, TRAIN, VAL, Dataset, in_split
+from carjax.data.table import (
+    EMPTY_BOX,
+    IDENTITY_COLUMNS,
+    LEVELS,
+    SHORTER_SIDE,
+    TEST,
+    TRAIN,
+    VAL,
+    Dataset,
+    in_split,
+)
 from carjax.data.taxonomy import class_name
 
 TINY_SIDE = 20
@@ -21,6 +32,7 @@ def audit_report(dataset: Dataset, screened: Dataset | None) -> dict[str, Any]:
         "dataset": dataset.name,
         "synthetic": dataset.synthetic,
         "split": dataset.split_name,
+        "reading": dict(dataset.reading),
         "splits": dataset.split_sizes(),
         **training,
         "levels": {split: _class_counts(dataset.rows(split)) for split in dataset.split_sizes()},
@@ -51,21 +63,30 @@ def _of_photos(screened: Dataset | None) -> Iterator[Problem]:
     damaged = [f"{photo}: {fault}" for photo, fault in faults if fault != "missing"]
     yield _problem("unreadable", "Photos that cannot be read", damaged)
 
-    def sets(table: pl.DataFrame, *keys: str, differing: pl.Expr) -> list[list[str]]:
-        groups = table.filter(pl.len().over(keys) > 1).group_by(keys, maintain_order=True)
-        return groups.agg("image", differ=differing).filter("differ")["image"].to_list()
-
-    across = sets(screened.table, "digest", differing=pl.col("split").n_unique() > 1)
-    yield _problem("duplicate_across_splits", "Sets of identical photos in several splits", across)
+    table = screened.table
+    across = _sets(table, ["group"], pl.n_unique("split") > 1)
+    message = "Sets of copies, or of photos of one vehicle, in several splits"
+    yield _problem("duplicate_across_splits", message, across)
+    # Several photos of one vehicle are no problem in themselves.
+    identified = pl.any_horizontal(
+        False, cs.by_name(IDENTITY_COLUMNS, require_all=False).count() > 0
+    )
+    in_one_split = (pl.n_unique("split") == 1) & (pl.n_unique("image") > 1)
+    copies = _sets(table, ["group"], in_one_split & ~identified)
+    yield _problem("duplicate", "Sets of copies, which carjax's splits keep together", copies)
     # Two boxes that a table lists in one file are two cars, and may well differ.
-    alone = screened.table.with_columns(
-        car=pl.when(pl.len().over("image") > 1).then(pl.struct("x1", "y1").hash())
-    )
+    car = pl.when(pl.len().over("image") > 1).then(pl.struct("digest", "x1", "y1").hash())
     disagree = pl.any_horizontal(pl.col(*LEVELS, "color").drop_nulls().n_unique() > 1)
-    conflicts = sets(alone, "digest", "car", differing=disagree)
-    yield _problem(
-        "conflicting_labels", "Sets of identical photos with different labels", conflicts
-    )
+    conflicts = _sets(table.with_columns(_car=car), ["group", "_car"], disagree)
+    message = "Sets of copies, or of photos of one vehicle, with different labels"
+    yield _problem("conflicting_labels", message, conflicts)
+
+
+def _sets(table: pl.DataFrame, keys: list[str], condition: pl.Expr) -> list[list[str]]:
+    """Returns the images of each set of rows that agree in `keys` and together meet `condition`."""
+    sets = table.filter(pl.len().over(keys) > 1).group_by(keys, maintain_order=True)
+    images = pl.col("image").unique(maintain_order=True)
+    return sets.agg(images, met=condition).filter("met")["image"].to_list()
 
 
 def _of_boxes(dataset: Dataset, screened: Dataset | None) -> Iterator[Problem]:

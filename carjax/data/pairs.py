@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 
+from carjax.data.duplicates import GROUP, IS_GROUPED
 from carjax.data.table import PAIR_COLUMNS
 
 # What the two photos have in common, in a pair of one model and in a pair of two.
@@ -19,13 +20,15 @@ def draw_pairs(
 ) -> pl.DataFrame:
     """Up to `count` pairs of one model, and as many of two, for each difficulty that allows any.
 
-    With `folds`, both photos of a pair come from one fold.
+    The photos of a pair are never of one group. With `folds`, they come from one fold, and a group
+    that lies in several folds is left out.
     """
     rng = np.random.default_rng(seed)
-    photos = table.select("id", "digest", "make", "viewpoint").with_columns(
+    photos = table.select("id", "digest", "make", "viewpoint", group=GROUP).with_columns(
         number=pl.Series(models), fold=pl.lit(0) if folds is None else pl.Series(folds)
     )
     photos = photos.filter(pl.col("number") >= 0)
+    photos = photos.remove(IS_GROUPED & (pl.n_unique("fold").over("group") > 1))
     drawn = [pl.DataFrame(schema=PAIR_COLUMNS)]
     for difficulty, (positive_rule, negative_rule) in RULES.items():
         positive = _partners(photos, positive_rule, OVERSAMPLING * count, rng).filter("same")
@@ -57,7 +60,7 @@ def _partners(
             "one_make": first["make"].eq_missing(second["make"]),
         }
     )
-    return pairs.filter(first["digest"] != second["digest"]).unique(maintain_order=True)
+    return pairs.filter(first["group"] != second["group"]).unique(maintain_order=True)
 
 
 def _as_often_of_one_make(
