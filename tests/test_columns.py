@@ -53,7 +53,7 @@ def test_data_columns_overrides_the_headers(tmp_path):
         ({"columns": "a=make,b=make"}, "two columns"),
         ({"columns": "a=cx"}, "part of a box"),
         ({"box_format": "xywh"}, "no column is a box"),
-        ({"folders": "make"}, "no effect on a table"),
+        ({"folders": "make"}, "data.folders has no effect"),
     ],
 )
 def test_an_override_that_cannot_apply_is_refused(tmp_path, data, message):
@@ -63,7 +63,7 @@ def test_an_override_that_cannot_apply_is_refused(tmp_path, data, message):
 
 @pytest.mark.parametrize("data", [{"columns": "a=make"}, {"box_format": "xywh"}])
 def test_a_source_with_a_fixed_layout_refuses_overrides(sample, data):
-    with pytest.raises(CarjaxError, match="no effect on compcars"):
+    with pytest.raises(CarjaxError, match="no effect on the compcars"):
         read(sample, config="compcars_parts", **data)
 
 
@@ -153,6 +153,9 @@ def test_na_among_two_letter_codes_needs_a_word_from_the_user(tmp_path):
         (";", ("11.500", "1.200,5"), [11_500, 1_200.5]),
         (";", ("11,500", "1,200,000.5"), [11_500, 1_200_000.5]),
         (";", ("11\u00a0500,5", "1'200"), [11_500.5, 1_200]),
+        (";", ("$ 9.5", "$1,200.25", "#DIV/0!"), [9.5, 1_200.25, None]),
+        (",", ("\uff11.5 l", "2L"), [1.5, 2]),
+        (",", ("1.5 km", "2 mi"), ["1.5 km", "2 mi"]),
     ],
 )
 def test_thousands_are_read_where_clear_and_else_refused(tmp_path, separator, cells, expected):
@@ -166,6 +169,7 @@ def test_thousands_are_read_where_clear_and_else_refused(tmp_path, separator, ce
 
 def test_dashes_and_accents_make_no_new_class(tmp_path):
     rows = ["Škoda,CR-V,2012-2015", "Skoda,CR V,2012\u20132015", "Škoda,CR-V,2012 - 2015"]
+    rows += ["\x1b[32mŠkoda\x1b[0m,CR-V.\x00,\u200b2012-2015"]
     table = read(write_table(tmp_path, "make,model,year", *rows)).table
     assert table.select("make", "model", "year").unique().rows() == [("Škoda", "CR-V", "2012-2015")]
 

@@ -97,7 +97,7 @@ def test_a_folder_with_one_table_is_that_table(tmp_path):
 def test_a_table_beside_class_folders_needs_a_choice(tmp_path):
     root = folders(tmp_path, "monday", "tuesday")
     (root / "labels.csv").write_text("image,model\nmonday/0.jpg,A4")
-    with pytest.raises(CarjaxError, match=r"also a table of labels, .*labels\.csv"):
+    with pytest.raises(CarjaxError, match=r"also labels in .*labels\.csv"):
         read(root)
     assert classes(root, folders="class") == "train//monday train//tuesday"
 
@@ -150,6 +150,17 @@ def test_a_yolo_export_gives_a_row_a_box(tmp_path, layout, file, names):
     (folder / "b.txt").write_text("2 0.5 0.5 0.1 0.1")
     with pytest.raises(CarjaxError, match=r"b\.txt, line 1: .* not one of the 2 classes"):
         read(tmp_path)
+
+
+def test_yolo_labels_in_class_folders_need_a_choice(tmp_path):
+    root = folders(tmp_path, "A4", "X5")
+    (root / "A4/0.txt").write_text("0 0.5 0.5 0.2 0.2")
+    (root / "A4/classes.txt").write_text("car")
+    assert classes(root) == "train//A4 train//X5"
+    (root / "A4/classes.txt").rename(root / "classes.txt")
+    with pytest.raises(CarjaxError, match=r"also labels in .*classes\.txt"):
+        read(root)
+    assert classes(root / "classes.txt") == "train//car"
 
 
 def test_real_layouts(real):

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from carjax import synthetic
 from carjax.data.sources import compcars, cub, parquet, prepared
 from carjax.data.sources.coco import read_coco
-from carjax.data.sources.custom import read_custom
+from carjax.data.sources.custom import chosen_folders, read_custom
 from carjax.data.sources.layout import NotThere, find
 from carjax.data.sources.stanford import read_stanford
 from carjax.data.sources.surveillance import read_colors, read_surveillance
@@ -98,12 +98,19 @@ def _read(root: Path, settings: ConfigDict) -> Dataset:
 
 
 def _refuse_unused(dataset: Dataset, settings: ConfigDict) -> None:
-    """Raises an error if the user described columns or boxes to a source with a fixed layout."""
-    for field, used in (("columns", dataset.reading), ("box_format", dataset.box_format)):
-        if settings[field] and not used:
+    """Raises an error if a setting describes columns, boxes or folders that were not read."""
+    # A plugin's reader may have its own use for data.folders.
+    is_built_in = SOURCES[settings.source].__module__.startswith(__name__)
+    has_folders = "level 1" in dataset.reading or not is_built_in
+    for field, is_set, is_used, applies_to in (
+        ("columns", settings.columns, dataset.reading, "table or class folders"),
+        ("box_format", settings.box_format, dataset.box_format, "table of boxes"),
+        ("folders", chosen_folders(settings), has_folders, "class folders"),
+    ):
+        if is_set and not is_used:
             raise CarjaxError(
-                f"data.{field} has no effect on {dataset.name} under {dataset.root}, whose layout"
-                " is fixed. Unset it, or set data.root to a table of your own."
+                f"data.{field} has no effect on the {dataset.name} data under {dataset.root}."
+                f" Unset it, or set data.root to your own {applies_to}."
             )
 
 

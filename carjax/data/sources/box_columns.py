@@ -101,7 +101,7 @@ def _format_in_header(header: str) -> str:
 def _numbers(columns: list[Column]) -> pl.DataFrame:
     """Returns each box's four numbers as the columns a, b, c and d."""
     if len(columns) == 1:
-        labels = columns[0].labels().replace("[]", None)
+        labels = columns[0].labels.replace("[]", None)
         lists = labels.str.extract_all(NUMBER)
         columns[0].refuse(lists.list.len() != len(BOX), "is not a box of four numbers")
         return pl.DataFrame({v: lists.list.get(n).cast(pl.Float64) for n, v in enumerate("abcd")})

@@ -14,6 +14,7 @@ from carjax.data.sources.spreadsheet import (
     MAX_TITLE_LINES,
     SEPARATORS,
     WORKBOOK_SUFFIXES,
+    clean_text,
     columns_of,
     read_rows,
     read_tables,
@@ -45,11 +46,10 @@ def parse_labels(
     `makes` are further known makes, which show where a name's make ends.
     """
     makes = tuple(makes)
-    rows: Iterable[ClassPath]
     if isinstance(labels, str | os.PathLike):
         rows = _read_file(Path(labels).expanduser(), makes)
     else:
-        rows = [(None, label, None) for label in labels]
+        rows = _as_models(labels)
     distinct: dict[str, ClassPath] = {}
     for make, model, year in rows:
         if not (make and model):
@@ -66,6 +66,10 @@ def parse_labels(
     return list(distinct.values())
 
 
+def _as_models(names: Iterable[str]) -> list[ClassPath]:
+    return [(None, name, None) for name in clean_text(pl.Series(list(names), dtype=pl.String))]
+
+
 def _read_file(path: Path, makes: tuple[str, ...]) -> list[ClassPath]:
     """Returns a table's make, model and year columns, or else each line as a model."""
     if path.suffix.lower() in WORKBOOK_SUFFIXES:
@@ -75,7 +79,7 @@ def _read_file(path: Path, makes: tuple[str, ...]) -> list[ClassPath]:
     else:
         lines = read_unfenced(path).split("\n")
     if not _has_header(path, lines[:MAX_TITLE_LINES], makes):
-        return [(None, LIST_MARKER.sub("", line), None) for line in lines]
+        return _as_models([LIST_MARKER.sub("", line) for line in lines])
     columns = columns_of(*read_tables(path, lambda c: header_key(c) in NAME_HEADINGS, "a header"))
     found = {level: find_header(columns, HEADINGS[level]) for level in LEVELS}
     meanings = {header: level for level, header in found.items() if header}

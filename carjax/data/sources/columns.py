@@ -96,7 +96,8 @@ def read_words(column: Column, meanings: Mapping[str, str | None]) -> pl.Series:
 
 def as_words(column: Column) -> pl.Series:
     """Returns a column's labels in the form of `SPLIT_WORDS` and the other lists of words."""
-    return _without_decimals(column.labels()).str.to_lowercase().str.replace_all("[ _]", "-")
+    words = _without_decimals(column.labels).str.to_lowercase().str.strip_suffix(".")
+    return words.str.replace_all("[ _]", "-")
 
 
 def holds_yes_or_no(column: Column) -> bool:
@@ -115,7 +116,7 @@ def _meanings(columns: Mapping[str, Column], overrides: dict[str, str]) -> dict[
     for header, meaning in list(meanings.items()):
         if header in overrides:
             continue
-        labels = columns[header].labels()
+        labels = columns[header].labels
         if meaning == "split" and not labels.count():
             meanings[header] = "ignore"
         # `Registration` heads plates in some countries, and dates in others.
@@ -137,6 +138,8 @@ def _is_split(column: Column) -> bool:
     """Tells whether a column holds split words. A misspelt one is then refused by its line."""
     if header_key(column.header) in SPLIT_FLAGS and holds_yes_or_no(column):
         return True
+    if not column.text.str.contains_any(list(SPLIT_WORDS), ascii_case_insensitive=True).any():
+        return False  # A quick way out for most columns.
     splits = as_words(column).drop_nulls().replace_strict(SPLIT_WORDS, default=None)
     if splits.null_count():
         return splits.count() >= splits.null_count() and (TRAIN in splits or TEST in splits)
@@ -171,7 +174,7 @@ def read_labels(
     # A label with a line break has swallowed other rows.
     column.refuse(column.text.str.contains("\n"), "runs over several lines")
     if meaning in ("make", "model", "class"):
-        labels = column.labels()
+        labels = column.labels
         alone = {"make", "model", "year"}.isdisjoint(meanings.values())
         if meaning == "class" and alone and (levels := split_class_names(labels)) is not None:
             return levels.get_columns()
@@ -181,14 +184,14 @@ def read_labels(
     elif meaning in ("max_speed", "displacement"):
         labels = column.numbers().replace(0, None)
     elif meaning in IDENTITY_COLUMNS:
-        labels = _without_decimals(column.labels()).replace("-1", None).str.to_uppercase()
+        labels = _without_decimals(column.labels).replace("-1", None).str.to_uppercase()
         labels = labels.str.replace_all(r"[\s\p{Pd}·]", "")
         placeholder = labels.str.contains(PLACEHOLDERS) | ~labels.str.contains(r"\w")
         if meaning in ("vin", "plate"):  # Unlike these, a numbered vehicle may well be 0.
             placeholder |= labels.str.contains("^0+$")
         labels = labels.set(placeholder.fill_null(False), None)
     else:
-        labels = one_spelling(_without_decimals(column.labels()))
+        labels = one_spelling(_without_decimals(column.labels))
     return [labels.alias(meaning)]
 
 
@@ -196,23 +199,20 @@ def _attribute(column: Column, meaning: str) -> pl.Series:
     """Reads numbers as a measure, unless they are a few whole ones, such as cylinder counts."""
     name = attribute_name(plain_name(column.header) or "unnamed")
     numbers, ambiguous = column.parse_numbers()
-    if meaning == "attribute" and numbers.count() >= 0.9 * column.labels().count():
+    if meaning == "attribute" and numbers.count() >= 0.9 * column.labels.count():
         whole = (numbers % 1 == 0).all() and not ambiguous.any()
         if not whole or numbers.drop_nulls().n_unique() > MAX_NUMERIC_CATEGORIES:
             meaning = "number"
     if meaning == "number":
         return column.numbers().alias(name)
-    others = set(column.labels().drop_nulls().unique())
-    if meaning == "category" or "NB" in others:
+    if meaning == "category" or "NB" in column.labels:
         column = _with_na(column)
-    elif others and all(
-        len(other) == 2 and other.isalpha() and other.isupper() for other in others
-    ):
+    elif column.labels.count() and column.labels.str.contains("^[A-Z]{2}$").all():
         problem = (
             "may be a code or unknown. Make it blank, or the column `category` in data.columns"
         )
         column.refuse(column.text == "NA", problem)
-    return one_spelling(_without_decimals(column.labels())).alias(name)
+    return one_spelling(_without_decimals(column.labels)).alias(name)
 
 
 def _with_mazda_na(

@@ -10,47 +10,65 @@ from carjax.data.sources.class_folders import ClassFolders
 from carjax.data.sources.exclusions import EXCLUDE_HEADERS
 from carjax.data.sources.headers import find_header, header_meanings
 from carjax.data.sources.layout import NotThere, subfolders
+from carjax.data.sources.parquet import parquet_headers
 from carjax.data.sources.photo_table import read_photo_lists, read_photo_tables, split_in_name
 from carjax.data.sources.split_folders import SPLIT_FOLDER
 from carjax.data.sources.spreadsheet import WORKBOOK_SUFFIXES, NoHeader, TextTable
-from carjax.data.sources.yolo import find_yolo_names, read_yolo
+from carjax.data.sources.yolo import NAMES_FILES, find_yolo_names, label_file, read_yolo
 from carjax.data.table import LEVELS, Dataset
 from carjax.errors import CarjaxError
 
 log = logging.getLogger(__name__)
 
 TABLE_SUFFIXES = (".csv", ".tsv", *WORKBOOK_SUFFIXES)
+LABELS = {*LEVELS, "class", "color"}
 
 
 def read_custom(root: Path, settings: ConfigDict) -> Dataset:
     """Reads a table, a YOLO export or class folders, whichever `root` is or holds."""
-    if root.suffix.lower() in (".yaml", ".yml") and root.is_file():
+    if root.is_file() and any(map(root.match, NAMES_FILES)):
         return read_yolo(root, list(find_photos(root.parent)), settings)
     if root.is_file():
         return read_photo_tables(root.parent, read_photo_lists(root, settings.columns), settings)
     photos = list(find_photos(root))
-    if names_file := find_yolo_names(root, photos):
-        return read_yolo(names_file, photos, settings)
     folders = ClassFolders.from_photos(root, photos)
     has_classes = folders.class_count() > 1
+    if has_classes and chosen_folders(settings):
+        return folders.read(settings)
+    if names_file := find_yolo_names(root, photos):
+        if has_classes and label_file(photos[0]).parent == Path(photos[0]).parent:
+            raise _two_readings(root, names_file)
+        return read_yolo(names_file, photos, settings)
     tables = _find_tables(root, settings, optional=has_classes)
-    if tables and not has_classes:
+    if has_classes:
+        headers = {table.path: table.cells.columns for table in tables}
+        headers |= {file: parquet_headers(file) for file in root.glob("[!.]*.parquet")}
+        for file, names in headers.items():
+            meanings = _meanings(names)
+            if "image" in meanings and meanings & ({"color"} if settings.folders else LABELS):
+                raise _two_readings(root, file)
+    elif tables:
         log.info("Reading %s.", ", ".join(table.name for table in tables))
         return read_photo_tables(root, tables, settings)
-    # configs/color.py always sets data.folders, so there it does not show the user's choice.
-    rivals = [t for t in tables if settings.folders == "color" and "color" in _meanings(t)]
-    if rivals := rivals if settings.folders else tables:
-        raise CarjaxError(
-            f"{root} has class folders, and also a table of labels, {rivals[0].name}. To read the"
-            " table, set data.root to it. To read the folders, move the table away, or say what"
-            " they stand for, as in data.folders=class or data.folders=make/model."
-        )
     if not folders.class_count():
         raise NotThere(
             f"{root} has no photos in class folders. Put each class's photos in a folder of its"
             " own, or set data.root to a table with an `image` column."
         )
     return folders.read(settings)
+
+
+def chosen_folders(settings: ConfigDict) -> str:
+    """Returns `data.folders` if the user has set it. The color config always sets it to color."""
+    return "" if settings.folders == "color" else settings.folders
+
+
+def _two_readings(root: Path, labels: Path) -> CarjaxError:
+    return CarjaxError(
+        f"{root} has class folders, and also labels in {labels}. To read those, set data.root to"
+        " that file. To read the folders, move it away, or say what they stand for, as in"
+        " data.folders=class or data.folders=make/model."
+    )
 
 
 def _find_tables(root: Path, settings: ConfigDict, optional: bool) -> list[TextTable]:
@@ -77,16 +95,16 @@ def _find_tables(root: Path, settings: ConfigDict, optional: bool) -> list[TextT
     tables = [table for table in tables if not _is_carjax_table(table)]
 
     def has_labels(table: TextTable) -> bool:
-        return bool(settings.columns or _meanings(table) & {*LEVELS, "class", "color"})
+        return bool(settings.columns or _meanings(table.cells.columns) & LABELS)
 
     if not any(map(has_labels, tables)):
-        return [] if optional else tables
+        return tables
     # A test set's table may have no labels.
     return [t for t in tables if has_labels(t) or split_in_name(t.path, t.sheet)]
 
 
-def _meanings(table: TextTable) -> set[str]:
-    return set(header_meanings(table.cells.columns, {}).values())
+def _meanings(headers: list[str]) -> set[str]:
+    return set(header_meanings(headers, {}).values())
 
 
 def _is_carjax_table(table: TextTable) -> bool:

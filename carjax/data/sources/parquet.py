@@ -57,6 +57,14 @@ def parquet_files(root: Path) -> list[Path]:
     return sorted(file for folder in folders for file in folder.glob("[!.]*.parquet"))
 
 
+def parquet_headers(file: Path) -> list[str]:
+    """Returns a file's column names, or none if it cannot be read."""
+    try:
+        return pq.read_schema(file).names
+    except (OSError, pa.ArrowInvalid):
+        return []
+
+
 def read_parquet(root: Path, settings: ConfigDict) -> Dataset:
     """Reads files that hold photos or their paths. Names of files and folders give the split."""
     files = parquet_files(root)

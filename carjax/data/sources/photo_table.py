@@ -80,8 +80,6 @@ def join_tables(
     settings: ConfigDict,
 ) -> Dataset:
     """Reads tables as one, given the photos of each and the split of each, if it has one."""
-    if settings.folders and settings.folders != "color":  # configs/color.py always sets that.
-        raise CarjaxError("data.folders has no effect on a table. Unset it, or use data.columns.")
     columns = columns_of(*tables)
     overrides = match_overrides(settings.columns, columns)
     paths = pl.concat(images)

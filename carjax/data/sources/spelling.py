@@ -19,7 +19,7 @@ def one_spelling(labels: pl.Series) -> pl.Series:
         "count", mixed_case, label.str.len_bytes(), label, descending=[True, True, False, False]
     )
     key = label.str.normalize("NFKD").str.to_lowercase().str.replace_all("[\u0300-\u036f]", "")
-    key = key.str.replace_all(r"([^ _\p{Pd}])[ _\p{Pd}]+", "$1 ")
+    key = key.str.strip_suffix(".").str.replace_all(r"([^ _\p{Pd}])[ _\p{Pd}]+", "$1 ")
     return labels.replace(ranked["label"], ranked.select(label.first().over(key)).to_series())
 
 

@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import polars as pl
@@ -18,7 +19,13 @@ SEPARATORS = ",;\t|"
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls")
 MAX_TITLE_LINES = 50
 MAX_BYTES = 2_000_000_000
-BLANKS = ("", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none", "unknown")
+BLANKS = (
+    *("", "-", "\u2013", "\u2014", "?", "na", "n/a", "nan", "null", "none", "unknown"),
+    *("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!"),
+)
+# Terminal color codes, control characters and spaces of no width.
+INVISIBLE = r"\x1b\[[0-9;]*m|[[\p{Cc}\u200b\u200e\u200f\ufeff]--\s]"
+UNIT = r"(?i)^[$€£¥₹] ?| ?([$€£%]|eur|usd|gbp|km/h|kph|mph|km|mi|miles|[cm]?m|kg|cc|l|hp|ps|kw)$"
 ROWS_AT_ONCE = 20_000
 MARKDOWN_FENCE = re.compile(r"^ *(?:```|~~~).*$", re.MULTILINE)
 
@@ -52,21 +59,25 @@ class Column:
     decimal_commas: bool = False  # Whether the table seems to write 1,5 for 1.5.
     blanks: tuple[str, ...] = BLANKS
 
+    @cached_property
     def labels(self) -> pl.Series:
-        """Returns the text, with null where it stands for "unknown"."""
-        text = self.text.str.replace_all(r"\s+", " ").str.normalize("NFC")
+        """The cleaned text, with null where it stands for "unknown"."""
+        text = clean_text(self.text)
         return text.set(text.str.to_lowercase().is_in(self.blanks).fill_null(False), None)
 
     def numbers(self) -> pl.Series:
         """Returns the cells as floats. Refuses any other text, and numbers with two readings."""
         numbers, ambiguous = self.parse_numbers()
-        self.refuse(numbers.is_null() & self.labels().is_not_null(), "is not a number")
+        self.refuse(numbers.is_null() & self.labels.is_not_null(), "is not a number")
         self.refuse(ambiguous, "may be thousands or a decimal: write 1300, or 1.30 or 1.3000")
         return numbers
 
     def parse_numbers(self) -> tuple[pl.Series, pl.Series]:
         """Returns the finite numbers, with null for other text, and a mask of the ambiguous."""
-        text = self.labels().str.replace("\N{MINUS SIGN}", "-")
+        text = self.labels.str.normalize("NFKC").str.replace("\N{MINUS SIGN}", "-")
+        units = text.str.extract_all(UNIT).explode().drop_nulls().str.strip_chars()
+        if units.str.to_lowercase().n_unique() == 1:  # Mixed units are not numbers of one kind.
+            text = text.str.replace(UNIT, "")
         ambiguous = pl.repeat(False, len(text), eager=True)
         for mark, decimal in (("[ '\u2019]", "[.,]"), (",", r"\."), (r"\.", ",")):
             grouped = text.str.contains(rf"^-?[1-9]\d{{0,2}}({mark}\d{{3}})+({decimal}\d+)?$")
@@ -131,6 +142,12 @@ def read_unfenced(path: Path) -> str:
     text = re.sub(r"\r\n?", "\n", read_text(path))
     before, *blocks = MARKDOWN_FENCE.split(text, maxsplit=2)
     return "\n" * before.count("\n") + blocks[0] if blocks and blocks[0].strip() else before
+
+
+def clean_text(text: pl.Series) -> pl.Series:
+    """Removes invisible characters and surplus spaces, and composes accents."""
+    visible = text.str.replace_all(INVISIBLE, "").str.replace_all(r"\s+", " ")
+    return visible.str.strip_chars().str.normalize("NFC")
 
 
 def number_text(number: float) -> str:

@@ -2,6 +2,8 @@
 
 import logging
 import math
+import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,11 +14,12 @@ import polars as pl
 import yaml
 from ml_collections import ConfigDict
 
+from carjax.data.files import is_hidden
 from carjax.data.sources.columns import read_columns
 from carjax.data.sources.headers import match_overrides
 from carjax.data.sources.layout import read_text
 from carjax.data.sources.split_folders import find_splits, folders_below
-from carjax.data.sources.spreadsheet import Column, number_text
+from carjax.data.sources.spreadsheet import Column, number_text, read_unfenced
 from carjax.data.table import SPLIT_WORDS, Dataset
 from carjax.errors import CarjaxError
 
@@ -25,24 +28,25 @@ log = logging.getLogger(__name__)
 NAMES_FILES = ("data.yaml", "dataset.yaml", "*.yaml", "*.yml", "classes.txt", "obj.names")
 HEADERS = ("class", "cx", "cy", "w", "h")
 PHOTOS_TRIED = 200
+LABEL_LINE = re.compile(rb"\W*\d[\d.]*([ \t]+[-\d.eE]+){4}")
 
 
 def find_yolo_names(root: Path, photos: Sequence[str]) -> Path | None:
     """Returns the file that names the classes, if the photos under `root` have YOLO labels."""
-    some = photos[:: len(photos) // PHOTOS_TRIED + 1]
-    labelled = next((Path(photo) for photo in some if _label_file(photo).is_file()), None)
-    if labelled is None:
+    some = map(label_file, photos[:: len(photos) // PHOTOS_TRIED + 1])
+    if not any(file.is_file() and LABEL_LINE.match(file.read_bytes()) for file in some):
         return None
-    above = [folder for folder in labelled.parents[::-1] if folder.is_relative_to(root)]
-    folders = [*above, *_label_file(str(labelled)).parents[:2]]
+    common = Path(os.path.commonpath([Path(photo).parent for photo in photos]))
+    above = [folder for folder in (*common.parents[::-1], common) if folder.is_relative_to(root)]
+    folders = [below for folder in above for below in (folder, folder / "labels")]
     files = (f for folder in folders for name in NAMES_FILES for f in sorted(folder.glob(name)))
-    return next((f for f in files if f.is_relative_to(root) and "names" in _description(f)), None)
+    return next((f for f in files if not is_hidden(f.name) and "names" in _description(f)), None)
 
 
 def read_yolo(names_file: Path, photos: Sequence[str], settings: ConfigDict) -> Dataset:
     """Reads the boxes of `photos`, with the class names in data.yaml or in a list of names."""
-    if settings.box_format or settings.folders not in ("", "color"):
-        raise CarjaxError("data.box_format and data.folders have no effect on a YOLO export.")
+    if settings.box_format:
+        raise CarjaxError("data.box_format has no effect on a YOLO export. Unset it.")
     root, description = names_file.parent, _description(names_file)
     if root.name == "labels":
         root = root.parent
@@ -53,7 +57,7 @@ def read_yolo(names_file: Path, photos: Sequence[str], settings: ConfigDict) -> 
     classes = {str(number): str(name) for number, name in numbered}
     rows = []
     for photo, split in zip(photos, _splits(root, photos, description), strict=True):
-        file = _label_file(photo)
+        file = label_file(photo)
         lines = read_text(file).splitlines() if file.is_file() else []
         for number, line in enumerate(lines, 1):
             if line.strip():
@@ -82,13 +86,13 @@ def _description(file: Path) -> dict[str, Any]:
         return {"names": read_text(file).strip().splitlines()}
     try:
         # The base loader keeps every value as text, so a class called `no` or 007 stays that.
-        content = yaml.load(read_text(file), yaml.BaseLoader)
+        content = yaml.load(read_unfenced(file), yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise CarjaxError(f"{file} is not valid YAML: {error}") from error
     return content if isinstance(content, dict) else {}
 
 
-def _label_file(photo: str) -> Path:
+def label_file(photo: str) -> Path:
     """Returns where a photo's labels are: beside it, or else under labels/ in place of images/."""
     beside = Path(photo).with_suffix(".txt")
     before, found, after = beside.as_posix().rpartition("/images/")
