@@ -6,11 +6,11 @@ import polars as pl
 from carjax.data.duplicates import GROUP, IS_GROUPED
 from carjax.data.table import PAIR_COLUMNS
 
-# What the two photos have in common, in a pair of one model and in a pair of two.
+# The columns in which two photos agree, in a positive pair (of one model) and in a negative pair.
 RULES = {
-    "easy": (["viewpoint", "number"], ["viewpoint"]),
-    "medium": (["number"], []),
-    "hard": (["number"], ["make"]),
+    "easy": (["viewpoint", "model"], ["viewpoint"]),
+    "medium": (["model"], []),
+    "hard": (["model"], ["make"]),
 }
 OVERSAMPLING = 8
 
@@ -18,35 +18,36 @@ OVERSAMPLING = 8
 def draw_pairs(
     table: pl.DataFrame, models: np.ndarray, count: int, seed: int, folds: np.ndarray | None = None
 ) -> pl.DataFrame:
-    """Up to `count` pairs of one model, and as many of two, for each difficulty that allows any.
+    """Draws up to `count` positive pairs, and as many negative ones, of each difficulty.
 
-    The photos of a pair are never of one group. With `folds`, they come from one fold, and a group
-    that lies in several folds is left out.
+    `models` and `folds` have a number for each row. The photos of a pair are never of one group.
+    With `folds`, they come from one fold, and a group that lies in several folds is left out.
     """
     rng = np.random.default_rng(seed)
     photos = table.select("id", "digest", "make", "viewpoint", group=GROUP).with_columns(
-        number=pl.Series(models), fold=pl.lit(0) if folds is None else pl.Series(folds)
+        model=pl.Series(models), fold=pl.lit(0) if folds is None else pl.Series(folds)
     )
-    photos = photos.filter(pl.col("number") >= 0)
+    photos = photos.filter(pl.col("model") >= 0)
     photos = photos.remove(IS_GROUPED & (pl.n_unique("fold").over("group") > 1))
+    tries = OVERSAMPLING * count
     drawn = [pl.DataFrame(schema=PAIR_COLUMNS)]
     for difficulty, (positive_rule, negative_rule) in RULES.items():
-        positive = _partners(photos, positive_rule, OVERSAMPLING * count, rng).filter("same")
-        negative = _partners(photos, negative_rule, OVERSAMPLING * count, rng).remove("same")
+        positive = _random_pairs(photos, positive_rule, tries, rng).filter("same")
+        negative = _random_pairs(photos, negative_rule, tries, rng).remove("same")
         if folds is not None:
-            anywhere = photos.with_columns(fold=pl.lit(0))
-            usual = _partners(anywhere, negative_rule, OVERSAMPLING * count, rng).remove("same")
-            negative = _as_often_of_one_make(negative, usual, rng)
+            one_fold = photos.with_columns(fold=pl.lit(0))
+            usual = _random_pairs(one_fold, negative_rule, tries, rng).remove("same")
+            negative = _subsample_same_make(negative, usual, rng)
         size = min(count, len(positive), len(negative))
         both = pl.concat([positive.head(size), negative.head(size)])
         drawn.append(both.with_columns(difficulty=pl.lit(difficulty)).select(list(PAIR_COLUMNS)))
     return pl.concat(drawn)
 
 
-def _partners(
+def _random_pairs(
     photos: pl.DataFrame, shared: list[str], tries: int, rng: np.random.Generator
 ) -> pl.DataFrame:
-    """Distinct random pairs of different photos that agree in their fold and in `shared`."""
+    """Draws up to `tries` distinct pairs of photos that agree in their fold and in `shared`."""
     keys = ["fold", *shared]
     photos = photos.drop_nulls(keys).sort(keys, maintain_order=True).with_row_index("row")
     photos = photos.with_columns(start=pl.col("row").min().over(keys), size=pl.len().over(keys))
@@ -56,19 +57,22 @@ def _partners(
         {
             "first": np.minimum(first["id"].to_numpy(), second["id"].to_numpy()),
             "second": np.maximum(first["id"].to_numpy(), second["id"].to_numpy()),
-            "same": first["number"] == second["number"],
-            "one_make": first["make"].eq_missing(second["make"]),
+            "same": first["model"] == second["model"],
+            "same_make": first["make"].eq_missing(second["make"]),
         }
     )
     return pairs.filter(first["group"] != second["group"]).unique(maintain_order=True)
 
 
-def _as_often_of_one_make(
+def _subsample_same_make(
     pairs: pl.DataFrame, usual: pl.DataFrame, rng: np.random.Generator
 ) -> pl.DataFrame:
-    """Folds keep a make's models together, which would make their pairs harder than usual."""
-    if usual["one_make"].all() or pairs["one_make"].all():
+    """Drops same-make pairs until they are as frequent as in `usual`.
+
+    Folds keep a make's models together, which would make their negative pairs harder than usual.
+    """
+    if usual["same_make"].all() or pairs["same_make"].all():
         return pairs
-    found, wanted = (frame["one_make"].to_numpy() for frame in (pairs, usual))
-    kept = (wanted.sum() / (~wanted).sum()) / max(found.sum() / (~found).sum(), 1e-9)
-    return pairs.filter(~found | (rng.random(len(pairs)) < kept))
+    found, wanted = pairs["same_make"].to_numpy(), usual["same_make"].to_numpy()
+    found_odds, wanted_odds = found.sum() / (~found).sum(), wanted.sum() / (~wanted).sum()
+    return pairs.filter(~found | (rng.random(len(pairs)) < wanted_odds / max(found_odds, 1e-9)))

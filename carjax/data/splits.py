@@ -1,4 +1,4 @@
-"""Seeded ways to hold photos or whole models out of training."""
+"""Seeded splits of photos or of whole car models. None puts a group of rows on both sides."""
 
 import logging
 from collections.abc import Sequence
@@ -24,8 +24,8 @@ from carjax.errors import CarjaxError
 
 log = logging.getLogger(__name__)
 
-TEST_PAIRS = 10_000  # Of each kind in each set, as CompCars has.
-HANDS = 20
+TEST_PAIRS = 10_000  # Positive pairs, and as many negative, of each difficulty, as in CompCars.
+MODEL_FOLDS = 20  # A fraction of the models is chosen as a number of these folds.
 
 
 def hold_out(table: pl.DataFrame, split: str, fraction: float, seed: int) -> pl.DataFrame:
@@ -65,7 +65,7 @@ def _shuffled_groups(rows: pl.DataFrame, rng: np.random.Generator) -> pl.DataFra
 def twins_across_splits(table: pl.DataFrame) -> int:
     """Counts the held-out rows whose group is also trained on.
 
-    For rows other than its own, validation counts as training, since the final model refits on it.
+    A test row counts if its group is in validation too, since the final model is refitted on that.
     """
     tested = in_split(TEST, VERIFICATION_TRAIN, VERIFICATION_TEST)
     twins = _twins(in_split(VAL), in_split(TRAIN)) | _twins(tested, in_split(TRAIN, VAL))
@@ -73,57 +73,45 @@ def twins_across_splits(table: pl.DataFrame) -> int:
 
 
 def class_numbers(table: pl.DataFrame, columns: Sequence[str] = ()) -> np.ndarray:
-    """One number, from 0, for each combination of labels. By default, of the finest classes."""
+    """Numbers each row's combination of `columns` from 0. By default, numbers its class."""
     labels = pl.struct(*(columns or class_columns(table)))
     return table.select(labels.rank("dense").cast(pl.Int64) - 1).to_series().to_numpy()
 
 
 def model_numbers(table: pl.DataFrame) -> np.ndarray:
-    """One number for each model, from 0, and -1 where the model is unknown."""
+    """Numbers each row's car model from 0, with -1 where the model is unknown."""
     number = pl.struct("make", "model").rank("dense").cast(pl.Int64)
     known = pl.when(pl.col("model").is_not_null()).then(number).rank("dense").cast(pl.Int64) - 1
     return table.select(known.fill_null(-1)).to_series().to_numpy()
 
 
-def model_folds(table: pl.DataFrame, groups: int, seed: int) -> np.ndarray:
-    """Deals whole models into groups, and gives each row's group, or -1 without a model.
+def model_folds(table: pl.DataFrame, count: int, seed: int) -> np.ndarray:
+    """Splits whole car models into `count` folds. Returns each row's fold, or -1 without a model.
 
-    Models go two at a time from one make, so that a group can hold hard negative pairs.
+    Models are assigned two of one make at a time, so that a fold can hold hard negative pairs.
     """
-    rng = np.random.default_rng(seed)
     numbers = model_numbers(table)
     models = pl.DataFrame({"number": numbers, "make": table["make"]}).filter(pl.col("number") >= 0)
     models = models.unique("number", maintain_order=True)
-    models = models[rng.permutation(len(models))]
-    couples = (
-        models.group_by(
-            "make", pl.int_range(pl.len()).over("make").alias("couple") // 2, maintain_order=True
-        )
-        .agg("number")["number"]
-        .to_list()
-    )
-    if len(couples) < groups:
-        couples = [[number] for number in models["number"]]
-    group_of, sizes = np.full(len(models) + 1, -1), np.zeros(groups, int)
-    for couple in sorted(couples, key=len, reverse=True):
-        group_of[couple] = smallest = sizes.argmin()
-        sizes[smallest] += len(couple)
-    return group_of[numbers]
+    models = models[np.random.default_rng(seed).permutation(len(models))]
+    models = models.with_columns(pair=pl.int_range(pl.len()).over("make") // 2)
+    pairs = models.group_by("make", "pair", maintain_order=True).agg("number")["number"].to_list()
+    if len(pairs) < count:
+        pairs = [[number] for number in models["number"]]
+    fold_of, sizes = np.full(len(models) + 1, -1), np.zeros(count, int)
+    for pair in sorted(pairs, key=len, reverse=True):
+        fold_of[pair] = smallest = sizes.argmin()
+        sizes[smallest] += len(pair)
+    return fold_of[numbers]
 
 
 def set_models_aside(dataset: Dataset, fraction: float, seed: int) -> Dataset:
     """Takes models out of classification: half to fit a verifier, half to test it on pairs."""
     if len(dataset.rows(VERIFICATION_TRAIN, VERIFICATION_TEST)):
         raise CarjaxError(f"{dataset.name} has its own verification models: unset data.set_aside.")
-    table = dataset.table
-    hand = _chosen_hands(table, fraction, seed)
-    table = table.with_columns(
-        split=pl.when(hand.is_null())
-        .then("split")
-        .when(hand % 2 == 0)
-        .then(pl.lit(VERIFICATION_TRAIN))
-        .otherwise(pl.lit(VERIFICATION_TEST))
-    )
+    fold = pl.lit(_chosen_folds(dataset.table, fraction, seed))
+    table = _move(dataset.table, fold % 2 == 0, VERIFICATION_TRAIN)
+    table = _move(table, fold % 2 == 1, VERIFICATION_TEST)
     aside = in_split(VERIFICATION_TRAIN, VERIFICATION_TEST)
     table = _drop_twins(table, aside, ~aside)
     table = _drop_twins(table, in_split(VERIFICATION_TEST), in_split(VERIFICATION_TRAIN))
@@ -137,7 +125,7 @@ def tune_on_verification(dataset: Dataset, fraction: float, seed: int) -> Datase
     models = dataset.rows(VERIFICATION_TRAIN)
     if models.is_empty():
         raise CarjaxError(f"data.tune_on_verification: {dataset.name} has no verification models.")
-    chosen = models.filter(_chosen_hands(models, fraction, seed).is_not_null())["id"]
+    chosen = models.filter(_chosen_folds(models, fraction, seed).is_not_null())["id"]
     moved = pl.col("id").is_in(chosen.implode())
     table = _move(dataset.table, moved, TRAIN)
     table = _drop_twins(table, moved, in_split(VAL, TEST, VERIFICATION_TEST))
@@ -156,14 +144,15 @@ def keep_few(table: pl.DataFrame, count: int, seed: int) -> pl.DataFrame:
 
 
 def class_columns(table: pl.DataFrame) -> tuple[str, ...]:
+    """Returns the columns that name a class: make, model and year, or else color."""
     return LEVELS if table.select(pl.coalesce(LEVELS)).to_series().count() else ("color",)
 
 
-def _chosen_hands(table: pl.DataFrame, fraction: float, seed: int) -> pl.Series:
-    """Deals the models into many hands. Rows outside the first `fraction` of them get null."""
-    hands = model_folds(table, HANDS, seed)
-    chosen = (hands >= 0) & (hands < round(fraction * (hands.max() + 1)))
-    return pl.Series(hands).set(pl.Series(~chosen), None)
+def _chosen_folds(table: pl.DataFrame, fraction: float, seed: int) -> pl.Series:
+    """Returns each row's fold of models if it is in the first `fraction` of them, or else null."""
+    folds = model_folds(table, MODEL_FOLDS, seed)
+    chosen = (folds >= 0) & (folds < round(fraction * (folds.max() + 1)))
+    return pl.Series(folds).set(pl.Series(~chosen), None)
 
 
 def _move(table: pl.DataFrame, rows: pl.Expr, split: str) -> pl.DataFrame:
@@ -176,7 +165,7 @@ def _twins(rows: pl.Expr, others: pl.Expr) -> pl.Expr:
 
 
 def _drop_twins(table: pl.DataFrame, rows: pl.Expr, others: pl.Expr) -> pl.DataFrame:
-    """Leaves out the `rows` that are in a group with `others`, where whole models are split."""
+    """Leaves out the `rows` that are in a group with `others`. Moving them would split a model."""
     kept = table.remove(_twins(rows, others) & IS_GROUPED)
     if dropped := len(table) - len(kept):
         log.info("Rows left out, as their photo or vehicle is also in another split: %d.", dropped)
