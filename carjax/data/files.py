@@ -85,7 +85,8 @@ def read_photo(image: str) -> bytes:
     try:
         if record := parse_record(image):
             return fields_of(read_record(*record))["image"][0]
-        return Path(image).read_bytes()
+        with open(image, "rb", buffering=0) as file:  # noqa: PTH123 (faster than Path)
+            return file.read()
     except FileNotFoundError as error:
         raise UnreadablePhoto("missing") from error
     except (OSError, ValueError) as error:
