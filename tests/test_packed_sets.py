@@ -126,3 +126,11 @@ def test_another_builders_set_is_read_from_either_kind_of_shard(photos, tmp_path
     info = copy / "dataset_info.json"
     info.write_text(info.read_text().replace("array_record", "tfrecord"))
     assert load(copy, "custom").content_hash() == dataset.content_hash()
+
+    (packed,) = copy.glob("*.tfrecord-*")
+    packed.write_bytes(packed.read_bytes()[:-9])
+    shard.write_bytes(shard.read_bytes()[:99])
+    for kind in ("tfrecord", "array_record"):
+        info.write_text(info.read_text().replace("tfrecord", kind))
+        with pytest.raises(CarjaxError, match="damaged"):
+            load(copy, "custom")

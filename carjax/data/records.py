@@ -1,4 +1,8 @@
-"""Random access to the shards of a prepared TensorFlow data set. A photo there is `SHARD#PLACE`."""
+"""Random access to the shards of a prepared TensorFlow data set, without TensorFlow.
+
+A photo in a shard is named `SHARD#POSITION`. The position is a record's index in an ArrayRecord
+file, and its byte offset in a TFRecord file.
+"""
 
 import functools
 import re
@@ -7,38 +11,39 @@ from pathlib import Path
 from typing import Any
 
 RECORD = re.compile(r"(.*\.(?:array_record|tfrecord)-\d+-of-\d+)#(\d+)")
-# A TFRecord is its length, a checksum, the bytes and another checksum.
-LENGTH_BYTES, CHECKSUM_BYTES = 8, 4
+OFFSET = "reader_offset"  # The state of Grain's TFRecord iterator.
 
 
 def parse_record(image: str) -> tuple[Path, int] | None:
+    """Returns the shard and the position that an image's name gives, or None for a plain file."""
     match = RECORD.fullmatch(image) if "#" in image else None
     return (Path(match[1]), int(match[2])) if match else None
 
 
-def read_record(shard: Path, place: int) -> bytes:
-    """`place` is a record's number in an ArrayRecord, and its offset in a TFRecord file."""
+def read_record(shard: Path, position: int) -> bytes:
+    """Returns one serialized example."""
+    source = _open(shard, shard.stat().st_mtime_ns)
     if ".array_record" in shard.name:
-        return _array_record(shard).read([place])[0]
-    with shard.open("rb") as file:
-        file.seek(place)
-        length = int.from_bytes(file.read(LENGTH_BYTES + CHECKSUM_BYTES)[:LENGTH_BYTES], "little")
-        return file.read(length)
+        return source[position]
+    records = iter(source)
+    records.set_state({OFFSET: position})
+    return next(records)
 
 
 def all_records(shard: Path) -> Iterator[tuple[int, bytes]]:
+    """Yields the position and the bytes of each serialized example in a shard."""
+    records = iter(_open(shard, shard.stat().st_mtime_ns))
     if ".array_record" in shard.name:
-        places = range(_array_record(shard).num_records())
-        yield from ((place, read_record(shard, place)) for place in places)
+        yield from enumerate(records)
         return
-    place, size = 0, shard.stat().st_size
-    while place < size:
-        yield place, (record := read_record(shard, place))
-        place += LENGTH_BYTES + len(record) + 2 * CHECKSUM_BYTES
+    position = 0
+    for record in records:
+        yield position, record
+        position = records.get_state()[OFFSET]
 
 
 def fields_of(record: bytes) -> dict[str, Any]:
-    """The fields of a serialized example, each as a list."""
+    """Returns the fields of a serialized example, each as a list."""
     from tensorflow_datasets.proto.tf_example_generated_pb2 import Example
 
     return {
@@ -47,12 +52,11 @@ def fields_of(record: bytes) -> dict[str, Any]:
     }
 
 
-def _array_record(shard: Path) -> Any:
-    return _open_reader(shard, shard.stat().st_mtime_ns)
-
-
 @functools.lru_cache(maxsize=512)
-def _open_reader(shard: Path, modified: int) -> Any:
-    from array_record.python.array_record_module import ArrayRecordReader
+def _open(shard: Path, modified: int) -> Any:
+    """Returns Grain's source for a shard. `modified` has a changed file opened again."""
+    import grain  # Here, so that predicting does not wait for it.
 
-    return ArrayRecordReader(str(shard), "readahead_buffer_size:0")
+    if ".array_record" in shard.name:
+        return grain.sources.ArrayRecordDataSource(str(shard))
+    return grain.experimental.TFRecordIterDataset(str(shard))

@@ -1,9 +1,7 @@
 """The CompCars web set (Yang, Luo, Loy and Tang 2015) and its part close-ups."""
 
-import itertools
 import logging
 import re
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import polars as pl
@@ -23,6 +21,7 @@ from carjax.data.table import (
     examples,
 )
 from carjax.errors import CarjaxError
+from carjax.threads import map_ahead
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ CAR_TYPES = (
 )
 ATTRIBUTES = ("max_speed", "displacement", "doors", "seats", "type")
 # Each photo has its own label file. On a cold or a network disk, the time goes to waiting.
-LABEL_THREADS, LABELS_A_TASK = 8, 1000
+LABELS_PER_TASK, TASKS_AHEAD = 1000, 32
 WEB_PATH = r"\d+/\d+/[^/\s]+/[^/\s]+"
 PART_PATH = r"\d+/\d+/[^/\s]+/[1-8]/[^/\s]+"
 
@@ -196,10 +195,9 @@ def _told_apart(name: str, number: str, *parents: str) -> pl.Expr:
 def _read_labels(folder: Path, paths: pl.Series) -> pl.DataFrame:
     """The viewpoint and the box of each photo."""
     files = [f"{folder}/{path.rpartition('.')[0]}.txt" for path in paths]
-    batches = [files[n : n + LABELS_A_TASK] for n in range(0, len(files), LABELS_A_TASK)]
-    with ThreadPoolExecutor(LABEL_THREADS) as pool:
-        read = pool.map(lambda batch: list(map(_read_label, batch)), batches)
-        rows = list(itertools.chain.from_iterable(read))
+    batches = [files[n : n + LABELS_PER_TASK] for n in range(0, len(files), LABELS_PER_TASK)]
+    read = map_ahead(lambda batch: list(map(_read_label, batch)), batches, TASKS_AHEAD)
+    rows = [row for batch in read for row in batch]
     labels = pl.DataFrame(rows, dict.fromkeys(("viewpoint", *BOX), pl.Int64), orient="row")
     if missing := labels["x1"].null_count():
         log.warning("Photos used whole because they have no file in %s: %d.", folder, missing)

@@ -78,10 +78,13 @@ def _remembered_rows(shard: Path) -> pl.DataFrame:
 
 def _read_rows(shard: Path) -> pl.DataFrame:
     rows = []
-    with progress_bar(f"Reading {shard.name}", None, "photo") as bar:
-        for place, record in all_records(shard):
-            rows.append(_row(fields_of(record)) | {"image": f"{shard}#{place}"})
-            bar.update()
+    try:
+        with progress_bar(f"Reading {shard.name}", None, "photo") as bar:
+            for position, record in all_records(shard):
+                rows.append(_row(fields_of(record)) | {"image": f"{shard}#{position}"})
+                bar.update()
+    except (ValueError, RuntimeError) as error:
+        raise CarjaxError(f"{shard} is damaged. Prepare or copy it again.") from error
     return pl.DataFrame(rows, infer_schema_length=None)
 
 
