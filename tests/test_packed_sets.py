@@ -17,6 +17,7 @@ from carjax.data.loading import load_dataset
 from carjax.data.pipeline import Photos
 from carjax.data.records import all_records
 from carjax.data.sources import parquet
+from carjax.storage import cache_folder
 
 
 def load(root, name="stanford_cars"):
@@ -125,6 +126,10 @@ def test_another_builders_set_is_read_from_either_kind_of_shard(photos, tmp_path
     writer.close()
     info = copy / "dataset_info.json"
     info.write_text(info.read_text().replace("array_record", "tfrecord"))
+    assert load(copy, "custom").content_hash() == dataset.content_hash()
+
+    for cached in cache_folder("shards").glob("*.parquet"):
+        cached.write_bytes(b"")
     assert load(copy, "custom").content_hash() == dataset.content_hash()
 
     (packed,) = copy.glob("*.tfrecord-*")

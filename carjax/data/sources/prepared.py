@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from carjax.data.sources.spreadsheet import columns_of
 from carjax.data.table import BOX, PAIR_COLUMNS, SPLIT_WORDS, SPLITS, Dataset, examples
 from carjax.errors import CarjaxError
 from carjax.progress import progress_bar
-from carjax.storage import cache_folder, create_once, file_stamp, fingerprint, read_json
+from carjax.storage import atomic_write, cache_folder, file_stamp, fingerprint, read_json
 
 MARKER = "features.json"
 
@@ -71,9 +72,13 @@ def _restored(folder: Path, rows: pl.DataFrame, facts: dict[str, Any]) -> Datase
 def _remembered_rows(shard: Path) -> pl.DataFrame:
     """Labels lie between the photos, so reading them means reading all. That is done once."""
     key = fingerprint(str(shard), file_stamp(shard))
-    memory = cache_folder("shards") / f"{key}.parquet"
-    create_once(memory, lambda draft: _read_rows(shard).write_parquet(draft))
-    return pl.read_parquet(memory, glob=False)
+    cached = cache_folder("shards") / f"{key}.parquet"
+    with suppress(OSError, pl.exceptions.PolarsError):  # It is missing or damaged.
+        return pl.read_parquet(cached, glob=False)
+    rows = _read_rows(shard)
+    with atomic_write(cached) as draft:
+        rows.write_parquet(draft)
+    return rows
 
 
 def _read_rows(shard: Path) -> pl.DataFrame:
