@@ -17,7 +17,7 @@ from carjax.threads import core_count
 
 
 def load_dataset(settings: ConfigDict) -> Dataset:
-    """Reads and screens the source. `with_splits` then makes the splits that it lacks."""
+    """Reads the source and validates its photos. `with_splits` then adds missing splits."""
     dataset = checked_dataset(listed_dataset(settings), settings)
     tolerate_a_few(dataset)
     return dataset
@@ -29,7 +29,10 @@ def checked_dataset(listed: Dataset, settings: ConfigDict) -> Dataset:
 
 
 def listed_dataset(settings: ConfigDict) -> Dataset:
-    """The rows that the config asks for, with boxes in pixels. Only scaling those reads photos."""
+    """Returns the rows that the config asks for, with their boxes in pixels.
+
+    Photos are read only if their sizes are needed to scale normalized boxes.
+    """
     dataset = read_source(settings)
     if settings.exclude:
         dataset = without_excluded(dataset, Path(settings.exclude).expanduser().resolve())
@@ -45,10 +48,12 @@ def listed_dataset(settings: ConfigDict) -> Dataset:
 
 
 def worker_count(settings: ConfigDict) -> int:
+    """Returns the number of threads that decode photos."""
     return settings.workers or core_count()
 
 
 def with_splits(dataset: Dataset, settings: ConfigDict) -> Dataset:
+    """Makes the splits that the config asks for and the source lacks."""
     seed = settings.split_seed
     if settings.set_aside:
         dataset = set_models_aside(dataset, settings.set_aside, seed)
@@ -65,6 +70,7 @@ def with_splits(dataset: Dataset, settings: ConfigDict) -> Dataset:
 
 
 def _only(dataset: Dataset, column: str, value: str) -> Dataset:
+    """Keeps the rows that have one viewpoint or part."""
     present = dataset.table[column].drop_nulls().unique().sort().to_list()
     if value not in present:
         others = f"only {', '.join(present)}" if present else "nor any other"

@@ -1,4 +1,4 @@
-"""A data set's object and part boxes as one array, in shares of each photo."""
+"""A data set's object and part boxes as one array, in normalized coordinates."""
 
 import numpy as np
 import polars as pl
@@ -6,26 +6,29 @@ import polars as pl
 from carjax.data.table import BOX, TRAIN, Dataset
 from carjax.errors import CarjaxError
 
-MOST_PARTS = 64
+MAX_PARTS = 64
 
 
 def part_names(dataset: Dataset) -> tuple[str, ...]:
-    """The parts that the training photos show."""
+    """Returns the sorted names of the parts that the training photos show."""
     trained = dataset.parts.join(dataset.rows(TRAIN), "id", "semi")
     names = tuple(trained["name"].unique().sort())
-    if len(names) > MOST_PARTS:
-        raise CarjaxError(f"{dataset.root} has {len(names)} parts. The limit is {MOST_PARTS}.")
+    if len(names) > MAX_PARTS:
+        raise CarjaxError(f"{dataset.root} has {len(names)} parts. The limit is {MAX_PARTS}.")
     return names
 
 
 def photo_extents(dataset: Dataset) -> np.ndarray:
-    """For each row, what turns a box in shares into one in pixels."""
+    """Returns [row, 4]: width, height, width, height, which scale a normalized box to pixels."""
     sizes = dataset.table.select("image").join(dataset.sizes, "image", maintain_order="left")
     return np.tile(sizes.select("width", "height").to_numpy(), 2)
 
 
 def box_array(dataset: Dataset, names: tuple[str, ...]) -> np.ndarray:
-    """[row, 1 + part, 4]. The object comes first, by default as the whole photo. Absent is NaN."""
+    """Returns normalized boxes [row, 1 + part, 4], with NaN for a part that is absent.
+
+    The object's box comes first. Where it has none, that is the whole photo.
+    """
     table, extents = dataset.table, photo_extents(dataset)
     parts = dataset.parts.filter(pl.col("name").is_in(names))
     parts = parts.join(table.select("id", "image").with_row_index("row"), "id")
@@ -40,6 +43,7 @@ def box_array(dataset: Dataset, names: tuple[str, ...]) -> np.ndarray:
 
 
 def _require_stated_sizes(parts: pl.DataFrame, actual: np.ndarray) -> None:
+    """Raises an error if a photo's size is not the one that its annotations state."""
     stated = parts.select("width", "height").to_numpy()
     if len(wrong := np.flatnonzero(((stated > 0) & (abs(stated - actual) > 1)).any(1))):
         said, found = ("{:g} x {:g}".format(*size[wrong[0]]) for size in (stated, actual))

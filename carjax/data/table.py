@@ -1,4 +1,4 @@
-"""The one table of examples. Every source yields it, and any label in it may be missing."""
+"""The table of examples that every source returns. Any label in it may be missing."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -82,15 +82,19 @@ def examples(frame: pl.DataFrame) -> pl.DataFrame:
 
 
 def attribute_columns(table: pl.DataFrame) -> list[str]:
+    """Returns the names of the columns that are attributes, and so may get a head."""
     return [name for name in table.columns if name not in (*COLUMNS, *IDENTITY_COLUMNS)]
 
 
 def in_split(*splits: str) -> pl.Expr:
+    """Returns an expression that is true for the rows in any of `splits`."""
     return pl.col("split").is_in(splits).fill_null(False)
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """A table of examples, with its verification pairs, its part boxes and its origin."""
+
     name: str
     root: Path
     table: pl.DataFrame
@@ -112,25 +116,28 @@ class Dataset:
     box_format: str = ""
 
     def rows(self, *splits: str) -> pl.DataFrame:
+        """Returns the rows in any of `splits`."""
         return self.table.filter(in_split(*splits))
 
     def with_table(self, table: pl.DataFrame) -> Self:
-        """Keeps only the pairs and parts whose photos are still there."""
+        """Returns a copy with another table, less the pairs and parts whose photos are gone."""
         ids = table["id"].implode()
         pairs = self.pairs.filter(pl.col("first").is_in(ids) & pl.col("second").is_in(ids))
         parts = self.parts.filter(pl.col("id").is_in(ids))
         return replace(self, table=table, pairs=pairs, parts=parts)
 
     def split_sizes(self) -> dict[str, int]:
+        """Returns the number of rows in each split that has any."""
         counts = dict(self.table["split"].value_counts().iter_rows())
         return {split: counts[split] for split in SPLITS if split in counts}
 
     def content_hash(self) -> str:
-        """Covers photos, labels, splits, pairs and parts, but not where they are kept."""
+        """Hashes the photos' digests, labels, splits, pairs and parts, but not their paths."""
         tables = self.table.drop("image", "group"), self.pairs, self.parts
         return fingerprint(*(table.write_csv() for table in tables))
 
     def summary(self) -> dict[str, Any]:
+        """Returns what `metrics.json` records about the data."""
         return {
             "name": self.name,
             "synthetic": self.synthetic,

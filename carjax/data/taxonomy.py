@@ -17,22 +17,25 @@ ClassPath = tuple[str | None, ...]
 
 
 def natural_order(text: str | None) -> list[str | int]:
-    """A sort key that puts 2 before 10."""
+    """Returns a sort key that puts 2 before 10."""
     pieces = re.split(r"([0-9]+)", text or "")
     return [int(piece) if n % 2 else piece.casefold() for n, piece in enumerate(pieces)]
 
 
 def class_name(path: Sequence[str | None]) -> str:
+    """Joins a make, model and year into one name, leaving out those that are missing."""
     return " ".join(filter(None, path))
 
 
 @dataclass(frozen=True)
 class Taxonomy:
+    """A tree of classes, stored as the path from the root to each leaf, in class order."""
+
     leaves: tuple[ClassPath, ...]
 
     @classmethod
     def from_table(cls, table: pl.DataFrame) -> Self:
-        """A leaf for each labelled path that no other path continues."""
+        """Builds the tree of a table's labels. A leaf is a path that no other path continues."""
         levels = [level for level in LEVELS if table[level].is_not_null().any()]
         paths = _paths(table, levels).with_columns(table["class_rank"])
         ranks = {row[:3]: row[3] or 0 for row in paths.group_by(LEVELS).min().iter_rows()}
@@ -57,13 +60,13 @@ class Taxonomy:
 
     @cached_property
     def ancestors(self) -> dict[str, np.ndarray]:
-        """For each level, the class of every leaf there."""
+        """For each level, an array [leaf] with the index of each leaf's class at that level."""
         return self.encode(
             pl.DataFrame(self.leaves, dict.fromkeys(LEVELS, pl.String), orient="row")
         )
 
     def encode(self, table: pl.DataFrame) -> dict[str, np.ndarray]:
-        """Class numbers by level. Classes that the tree lacks are numbered after its own."""
+        """Returns class indices [row] by level. Classes that the tree lacks follow its own."""
         paths = _paths(table, list(self.classes))
         return {
             level: number_rows(paths.select(LEVELS[: len(classes[0])]), classes)
@@ -72,7 +75,10 @@ class Taxonomy:
 
 
 def number_rows(labels: pl.DataFrame, classes: Sequence[ClassPath]) -> np.ndarray:
-    """Each row's place among `classes`, or past them. A row with no last label is MISSING."""
+    """Returns each row's index in `classes`, or MISSING if its last label is null.
+
+    Labels that are not in `classes` get new indices from `len(classes)` on.
+    """
     known = pl.DataFrame(classes, labels.schema, orient="row")
     numbered = (
         pl.concat([known, labels.drop_nulls(labels.columns[-1])])
@@ -84,7 +90,10 @@ def number_rows(labels: pl.DataFrame, classes: Sequence[ClassPath]) -> np.ndarra
 
 
 def _paths(table: pl.DataFrame, levels: Sequence[str]) -> pl.DataFrame:
-    """The labels at `levels`. Where there are models, a year says nothing without its model."""
+    """Returns the make, model and year columns, with null for levels not in `levels`.
+
+    Where there are models, the year of a row with no model is null too.
+    """
     blanks = {level: pl.lit(None, pl.String) for level in LEVELS if level not in levels}
     paths = table.select(LEVELS).with_columns(**blanks)
     if "model" in levels:

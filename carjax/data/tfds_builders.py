@@ -19,7 +19,7 @@ from carjax.errors import CarjaxError
 
 
 class Cars(tfds.core.GeneratorBasedBuilder):
-    """An example has the photo's own bytes, a flat label or -1, and its table row as JSON."""
+    """Builds any data set. An example is a photo's bytes, a label or -1, and its row as JSON."""
 
     VERSION = tfds.core.Version("1.0.0")
 
@@ -36,7 +36,7 @@ class Cars(tfds.core.GeneratorBasedBuilder):
             "label": tfds.features.ClassLabel(names=map(class_name, classes)),
             "row": tfds.features.Text(),
         }
-        facts = {
+        metadata = {
             "name": self._dataset.name,
             "split_name": self._dataset.split_name,
             "synthetic": self._dataset.synthetic,
@@ -48,7 +48,7 @@ class Cars(tfds.core.GeneratorBasedBuilder):
             builder=self,
             features=tfds.features.FeaturesDict(features),
             supervised_keys=("image", "label"),
-            metadata=tfds.core.MetadataDict(carjax=facts),
+            metadata=tfds.core.MetadataDict(carjax=metadata),
         )
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Iterator[tuple[int, dict]]]:
@@ -75,10 +75,10 @@ def prepare(settings: ConfigDict, folder: Path) -> Path:
     listed = listed_dataset(settings)
     if len(listed.parts):
         raise CarjaxError("Shards do not hold part boxes. Train on the folder as it is.")
-    screened = checked_dataset(listed, settings)
-    tolerate_a_few(screened)
-    readable = listed.table.filter(pl.col("id").is_in(screened.table["id"].implode()))
-    dataset = replace(listed.with_table(readable), unreadable=screened.unreadable)
+    validated = checked_dataset(listed, settings)
+    tolerate_a_few(validated)
+    readable = listed.table.filter(pl.col("id").is_in(validated.table["id"].implode()))
+    dataset = replace(listed.with_table(readable), unreadable=validated.unreadable)
     kind = {"compcars": Compcars, "stanford_cars": StanfordCars}.get(dataset.name, Cars)
     builder = kind(dataset=dataset, data_dir=folder.absolute())
     if builder.is_prepared():

@@ -12,8 +12,8 @@ from carjax.synthetic.mesh import (
     Mesh,
     Point,
     Solid,
+    at_height,
     block,
-    level,
     loft,
     mirrored,
     oval,
@@ -31,7 +31,7 @@ SHOULDER = 0.16  # Height and width of the rounded edge between flank and deck.
 
 
 def build_car(model: Model, facelift: bool) -> Mesh:
-    """A facelift has a taller grille, slimmer lamps and a livery that shows from every side."""
+    """Builds a model's mesh. A facelift has a taller grille, slimmer lamps and stripes."""
     shape = model.shape
     solids = [*_tyres(shape), _hull(model, facelift), *_seats(shape), _cabin(shape, facelift)]
     return Mesh([*solids, *_mirrors(shape), *_extra(model)])
@@ -48,6 +48,7 @@ def _tyres(shape: Shape) -> list[Solid]:
 
 
 def _hull(model: Model, facelift: bool) -> Solid:
+    """Builds the body below the windows, with its lamps and trim."""
     shape = model.shape
     end, side, belt = shape.length / 2, shape.width / 2, shape.belt_height
     stations = [  # x, half width, top
@@ -68,7 +69,7 @@ def _hull(model: Model, facelift: bool) -> Solid:
         ]
     if shape.open_deck:
         opening = rectangle(shape.open_deck, (SHOULDER - side, side - SHOULDER))
-        faces.append((BLACK, level(opening, belt)))
+        faces.append((BLACK, at_height(opening, belt)))
     for x, decals in ((end, trim.nose(model, facelift)), (-end, trim.tail(model, facelift))):
         faces += [(color, [(x, y, z) for y, z in outline]) for color, outline in decals]
     left: list[Face] = [
@@ -85,6 +86,7 @@ def _hull(model: Model, facelift: bool) -> Solid:
 
 
 def _section(x: float, side: float, top: float, floor: float) -> list[Point]:
+    """Returns the hull's cross-section at `x`."""
     half = [
         (side, floor),
         (side, top - SHOULDER),
@@ -95,12 +97,13 @@ def _section(x: float, side: float, top: float, floor: float) -> list[Point]:
 
 
 def _cabin(shape: Shape, facelift: bool) -> Solid:
+    """Builds the roof and the windows."""
     sill, eave = shape.width / 2 - 0.12, shape.width / 2 - 0.26
     rear, front = shape.roof
     crown = rear + 0.12 * (front - rear), front - 0.12 * (front - rear)
-    base = level(rectangle(shape.cabin, (-sill, sill)), shape.belt_height - 0.01)
-    eaves = level(rectangle(shape.roof, (-eave, eave)), shape.roof_height - 0.05)
-    top = level(rectangle(crown, (0.12 - eave, eave - 0.12)), shape.roof_height)
+    base = at_height(rectangle(shape.cabin, (-sill, sill)), shape.belt_height - 0.01)
+    eaves = at_height(rectangle(shape.roof, (-eave, eave)), shape.roof_height - 0.05)
+    top = at_height(rectangle(crown, (0.12 - eave, eave - 0.12)), shape.roof_height)
     faces = loft(PAINT, [base, eaves, top])
     for wall, windows in enumerate([1, shape.side_windows, 1, shape.side_windows]):
         _, quad = faces[wall]
@@ -110,16 +113,17 @@ def _cabin(shape: Shape, facelift: bool) -> Solid:
             faces.append((GLASS, patch(quad, rectangle((start, start + width), (0.1, 0.92)))))
             faces.append((GLINT, patch(quad, [(start + u * width, v) for u, v in glint])))
     if facelift:
-        faces += [(STRIPE, level(rectangle(crown, y), shape.roof_height)) for y in STRIPE_SPANS]
+        faces += [(STRIPE, at_height(rectangle(crown, y), shape.roof_height)) for y in STRIPE_SPANS]
     return Solid(Layer.DECK, faces)
 
 
 def _seats(shape: Shape) -> list[Solid]:
+    """Builds the seats of an open car. Other cars show none."""
     if shape.side_windows:
         return []
     z = shape.belt_height, shape.belt_height + 0.24
     seat = block(LEATHER, (-0.5, -0.34), (0.12, 0.56), z)
-    return [Solid(Layer.DECK, faces, juts=(-1, 0, 0)) for faces in (seat, mirrored(seat))]
+    return [Solid(Layer.DECK, faces, protrusion=(-1, 0, 0)) for faces in (seat, mirrored(seat))]
 
 
 def _mirrors(shape: Shape) -> list[Solid]:
@@ -129,6 +133,7 @@ def _mirrors(shape: Shape) -> list[Solid]:
 
 
 def _extra(model: Model) -> list[Solid]:
+    """Builds the model's wing, roof rack, roof box or bull bar, if it has one."""
     shape = model.shape
     end, side = shape.length / 2, shape.width / 2
     belt, roof = shape.belt_height, shape.roof_height
@@ -147,7 +152,7 @@ def _extra(model: Model) -> list[Solid]:
         case Extra.ROOF_BOX:
             middle, reach = (rear + front) / 2, min((front - rear) / 2 + 0.1, 1.0)
             rings = [
-                level(oval(middle, 0, size * reach, size * 0.48, 3), roof + rise)
+                at_height(oval(middle, 0, size * reach, size * 0.48, 3), roof + rise)
                 for size, rise in ((0.8, 0), (1, 0.14), (0.92, 0.28), (0.7, 0.35))
             ]
             return [Solid(Layer.ROOF, loft(RUBBER, rings))]

@@ -20,6 +20,7 @@ GOLDEN_RATIO = 0.618  # Steps of this size spread the models' hues evenly.
 def closeup(
     model: Model, car: Mesh, part: int, paint: Color, rng: np.random.Generator
 ) -> Image.Image:
+    """Draws one of the eight parts of a car."""
     if part < CONSOLE:
         return _exterior(model, car, part, paint, rng)
     red, green, blue = (round(255 * c) for c in hsv_to_rgb(model.id * GOLDEN_RATIO % 1, 0.5, 0.7))
@@ -36,6 +37,7 @@ def closeup(
 def _exterior(
     model: Model, car: Mesh, part: int, paint: Color, rng: np.random.Generator
 ) -> Image.Image:
+    """Renders the car with the camera zoomed in on one part."""
     shape = model.shape
     end, y = shape.length / 2, 0.3 * shape.width
     azimuth, target, reach = {
@@ -52,7 +54,10 @@ def _exterior(
 
 
 def _interior(model: Model, part: int, upholstery: Color) -> list[Decal]:
-    """Outlines within about -1..1, y down. The make sets the shapes and the model the counts."""
+    """Returns a part's outlines, from about -1 to 1 with y down.
+
+    The make sets their shapes, and the model how many there are.
+    """
     squareness, count = model.make.lamp_squareness, 2 + model.id % 3
     row, radius = ((np.arange(count) + 0.5) / count * 2 - 1).tolist(), 0.85 / count
     if part == CONSOLE:

@@ -43,7 +43,7 @@ ROADSTER = Shape(
 
 @dataclass(frozen=True)
 class Make:
-    """A family face. Lamps and grille are superellipses: 2 is round, more is squarer."""
+    """The looks that a make's models share. A squareness of 2 is round, and more is squarer."""
 
     id: int
     name: str
@@ -62,6 +62,8 @@ MAKES = (AVELLO, BRONTAK, CORVANE, DUNMORI)
 
 @dataclass(frozen=True)
 class Model:
+    """An invented model, and the part of CompCars that it stands in for."""
+
     id: int
     make: Make
     name: str
@@ -71,7 +73,7 @@ class Model:
 
     @property
     def years(self) -> tuple[int, int]:
-        """The launch and the facelift."""
+        """The years of the launch and of the facelift."""
         launch = 2008 + self.id % 4
         return launch, launch + 4
 
@@ -122,4 +124,5 @@ MODELS = (
 
 
 def models_of(part: Part) -> list[Model]:
+    """Returns the models in Part I, II or III."""
     return [model for model in MODELS if model.part == part]

@@ -30,28 +30,30 @@ SURVEILLANCE_MODELS = (9, 4, 22, 11, 1, 43, 10, 2)  # Web ids, in the order of s
 UNKNOWN_YEAR = {(1, 20), (10, 21)}
 UNCERTAIN_VIEWPOINT = {(4, 23), (11, 24)}
 
-Garage = dict[tuple[Model, int], Mesh]
+Meshes = dict[tuple[Model, int], Mesh]
 
 
 def draw_sample(folder: Path) -> None:
     """Writes `data`, `sv_data` and `part_boxes` in `folder`, with the same bytes each time."""
-    garage = {
+    meshes = {
         (model, year): build_car(model, facelift=year == model.years[1])
         for model in MODELS
         for year in model.years
     }
     web_rng, closeup_rng, surveillance_rng, part_rng = np.random.default_rng(SEED).spawn(4)
     write_misc(folder / "data/misc")
-    _draw_web_set(folder / "data", garage, web_rng)
-    _draw_closeups(folder / "data", garage, closeup_rng)
-    _draw_surveillance(folder / "sv_data", garage, surveillance_rng)
-    _draw_part_boxes(folder / "part_boxes", garage, part_rng)
+    _draw_web_set(folder / "data", meshes, web_rng)
+    _draw_closeups(folder / "data", meshes, closeup_rng)
+    _draw_surveillance(folder / "sv_data", meshes, surveillance_rng)
+    _draw_part_boxes(folder / "part_boxes", meshes, part_rng)
 
 
-def _draw_web_set(root: Path, garage: Garage, rng: np.random.Generator) -> None:
+def _draw_web_set(root: Path, meshes: Meshes, rng: np.random.Generator) -> None:
+    """Writes the web photos of Parts I to III, with their lists and pairs."""
+
     def draw(part: Part, count: int) -> list[WebPhoto]:
         shots = product(models_of(part), range(count))
-        return [_draw_web_photo(root, garage, model, index, rng) for model, index in shots]
+        return [_draw_web_photo(root, meshes, model, index, rng) for model, index in shots]
 
     lists = root / "train_test_split"
     for split, count in CLASSIFICATION_PHOTOS.items():
@@ -63,10 +65,11 @@ def _draw_web_set(root: Path, garage: Garage, rng: np.random.Generator) -> None:
 
 
 def _draw_web_photo(
-    root: Path, garage: Garage, model: Model, index: int, rng: np.random.Generator
+    root: Path, meshes: Meshes, model: Model, index: int, rng: np.random.Generator
 ) -> WebPhoto:
+    """Writes one web photo and its label file."""
     year, viewpoint = model.years[index % 2], index % len(AZIMUTH_OF_VIEWPOINT) + 1
-    photo, box, _ = web_photo(garage[model, year], viewpoint, _any_paint(rng), rng)
+    photo, box, _ = web_photo(meshes[model, year], viewpoint, _random_paint(rng), rng)
     year_folder = "unknown" if (model.id, index) in UNKNOWN_YEAR else year
     if (model.id, index) in UNCERTAIN_VIEWPOINT:
         viewpoint = -1
@@ -76,18 +79,20 @@ def _draw_web_photo(
     return WebPhoto(path, model, viewpoint)
 
 
-def _draw_closeups(root: Path, garage: Garage, rng: np.random.Generator) -> None:
+def _draw_closeups(root: Path, meshes: Meshes, rng: np.random.Generator) -> None:
+    """Writes the close-ups of the eight parts, and their lists."""
     for part, (split, count) in product(PARTS, CLOSEUPS_PER_PART.items()):
         paths = []
         for model, index in product(models_of("I"), range(count)):
             year = model.years[index % 2]
-            photo = closeup(model, garage[model, year], part, _any_paint(rng), rng)
+            photo = closeup(model, meshes[model, year], part, _random_paint(rng), rng)
             folder = f"{model.make.id}/{model.id}/{year}/{part}"
             paths.append(_save(photo, root / "part", folder, rng))
         write_lines(root / f"train_test_split/part/{split}_part_{part}.txt", paths)
 
 
-def _draw_surveillance(root: Path, garage: Garage, rng: np.random.Generator) -> None:
+def _draw_surveillance(root: Path, meshes: Meshes, rng: np.random.Generator) -> None:
+    """Writes the surveillance photos, with their lists, colors and names."""
     by_id = {model.id: model for model in MODELS}
     models = [by_id[web_id] for web_id in SURVEILLANCE_MODELS]
     paints = list(PAINTS.values())
@@ -96,7 +101,7 @@ def _draw_surveillance(root: Path, garage: Garage, rng: np.random.Generator) -> 
         paths = []
         for (sv_id, model), index in product(enumerate(models, 1), range(count)):
             color = rng.integers(len(paints))
-            photo = surveillance_photo(garage[model, model.years[index % 2]], paints[color], rng)
+            photo = surveillance_photo(meshes[model, model.years[index % 2]], paints[color], rng)
             paths.append(_save(photo, root / "image", str(sv_id), rng))
             colors[paths[-1]] = np.uint8(color)
         write_lines(root / f"{split}_surveillance.txt", paths)
@@ -106,13 +111,14 @@ def _draw_surveillance(root: Path, garage: Garage, rng: np.random.Generator) -> 
     write_cells(root / "sv_make_model_name.mat", sv_make_model_name=names)
 
 
-def _draw_part_boxes(root: Path, garage: Garage, rng: np.random.Generator) -> None:
+def _draw_part_boxes(root: Path, meshes: Meshes, rng: np.random.Generator) -> None:
+    """Writes photos with a COCO file of part boxes for each split."""
     for split, count in PHOTOS_WITH_PART_BOXES.items():
         listing = CocoFile()
         for model, index in product(models_of("I"), range(count)):
             year, viewpoint = model.years[index % 2], index % len(AZIMUTH_OF_VIEWPOINT) + 1
-            car = garage[model, year]
-            photo, (x1, y1, x2, y2), camera = web_photo(car, viewpoint, _any_paint(rng), rng)
+            car = meshes[model, year]
+            photo, (x1, y1, x2, y2), camera = web_photo(car, viewpoint, _random_paint(rng), rng)
             image = {"file_name": _save(photo, root, split, rng), "year": year}
             listing.add(
                 image | {"make": model.make.name, "model": model.name},
@@ -121,12 +127,12 @@ def _draw_part_boxes(root: Path, garage: Garage, rng: np.random.Generator) -> No
         listing.write(root / f"{split}.json")
 
 
-def _any_paint(rng: np.random.Generator) -> Color:
+def _random_paint(rng: np.random.Generator) -> Color:
     return PAINTS[rng.choice(list(PAINTS))]
 
 
 def _save(photo: Image.Image, root: Path, folder: str, rng: np.random.Generator) -> str:
-    """Saves under a name of 14 hex digits, and returns the path below `root`."""
+    """Saves a photo under a name of 14 hex digits, and returns its path below `root`."""
     path = f"{folder}/{rng.bytes(7).hex()}.jpg"
     (root / folder).mkdir(parents=True, exist_ok=True)
     photo.save(root / path, quality=JPEG_QUALITY)

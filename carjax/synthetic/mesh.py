@@ -22,14 +22,14 @@ Layer = IntEnum("Layer", "WHEELS BODY DECK ROOF")
 
 @dataclass(frozen=True)
 class Solid:
-    """Faces in drawing order, so that later ones can decorate earlier ones.
+    """A convex solid, with its faces in drawing order, so that later ones decorate earlier ones.
 
-    A solid that `juts` in some direction covers the rest of its layer when seen from there.
+    Seen from the direction of its `protrusion`, it is drawn over the rest of its layer.
     """
 
     layer: Layer
     faces: list[Face]
-    juts: Point = (0, 0, 0)
+    protrusion: Point = (0, 0, 0)
 
 
 class Mesh:
@@ -45,7 +45,7 @@ class Mesh:
 
         owner = np.repeat(np.arange(len(solids)), [len(solid.faces) for solid in solids])
         self.layers = np.array([solid.layer for solid in solids])[owner]
-        self.juts = np.array([solid.juts for solid in solids])[owner]
+        self.protrusion = np.array([solid.protrusion for solid in solids])[owner]
         insides = np.array([self.centers[owner == i].mean(0) for i in range(len(solids))])
 
         following = np.arange(len(self.points)) + 1
@@ -56,7 +56,7 @@ class Mesh:
 
 
 def loft(color: Color, rings: Sequence[Sequence[Point]]) -> list[Face]:
-    """A skin stretched over rings of equally many points, closed at both ends."""
+    """Returns the faces that join rings of equally many points, and close both ends."""
     skin: list[Face] = [
         (color, [near[i - 1], near[i], far[i], far[i - 1]])
         for near, far in pairwise(rings)
@@ -66,10 +66,12 @@ def loft(color: Color, rings: Sequence[Sequence[Point]]) -> list[Face]:
 
 
 def block(color: Color, x: Span, y: Span, z: Span) -> list[Face]:
-    return loft(color, [level(rectangle(x, y), height) for height in z])
+    """Returns the faces of a box that is aligned with the axes."""
+    return loft(color, [at_height(rectangle(x, y), height) for height in z])
 
 
-def level(outline: Outline, z: float) -> list[Point]:
+def at_height(outline: Outline, z: float) -> list[Point]:
+    """Places a flat outline at the height `z`."""
     return [(x, y, z) for x, y in outline]
 
 
@@ -78,6 +80,8 @@ def rectangle(u: Span, v: Span) -> Outline:
 
 
 def oval(u: float, v: float, half_u: float, half_v: float, squareness: float = 2) -> Outline:
+    """Returns a superellipse around (u, v). A squareness of 2 is an ellipse."""
+
     def bulge(value: float) -> float:
         return copysign(abs(value) ** (2 / squareness), value)
 
@@ -86,10 +90,11 @@ def oval(u: float, v: float, half_u: float, half_v: float, squareness: float = 2
 
 
 def patch(quad: Sequence[Point], outline: Outline) -> list[Point]:
-    """An outline in the unit square, mapped onto a four-cornered face."""
+    """Maps an outline in the unit square onto a face with four corners."""
     weights = [((1 - u) * (1 - v), u * (1 - v), u * v, (1 - u) * v) for u, v in outline]
     return [(x, y, z) for x, y, z in (np.array(weights) @ np.array(quad)).tolist()]
 
 
 def mirrored(faces: list[Face]) -> list[Face]:
+    """Reflects faces from one side of the car to the other."""
     return [(color, [(x, -y, z) for x, y, z in points]) for color, points in faces]

@@ -19,7 +19,7 @@ class WebPhoto:
 
 
 def pair_lists(photos: Sequence[WebPhoto], rng: np.random.Generator) -> dict[str, list[str]]:
-    """The lines of each list, positives first. Medium and hard share their positives."""
+    """Returns the lines of each list, positives first. Medium and hard share their positives."""
 
     def choose(pairs: list[tuple[WebPhoto, WebPhoto]]) -> list[str]:
         chosen = [pairs[i] for i in rng.choice(len(pairs), PAIRS_PER_LABEL, replace=False)]

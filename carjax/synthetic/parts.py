@@ -1,4 +1,4 @@
-"""Where a drawn car's parts are in its photo, and a COCO file that says so."""
+"""Finds the boxes of a drawn car's parts, and writes them in COCO's format."""
 
 import json
 from dataclasses import dataclass, field
@@ -16,13 +16,13 @@ Boxes = dict[str, list[float]]
 
 BUMPER_HEIGHT = 0.21
 # A face that is turned further away than this cosine shows too little to count.
-LEAST_FACING = 0.15
+MIN_FACING_COSINE = 0.15
 
 
 def part_boxes(car: Mesh, camera: Camera) -> Boxes:
-    """The parts that face the camera, as x1, y1, x2, y2."""
+    """Returns x1, y1, x2, y2 for each part that faces the camera."""
     to_eye = camera.eye - car.centers
-    facing = np.vecdot(car.normals, to_eye) > LEAST_FACING * np.linalg.norm(to_eye, axis=1)
+    facing = np.vecdot(car.normals, to_eye) > MIN_FACING_COSINE * np.linalg.norm(to_eye, axis=1)
     pixels, boxes = camera.project(car.points) / SUPERSAMPLING, {}
     for name, faces in _faces_of_parts(car).items():
         hidden_by_cabin = name == "hood" and camera.eye[0] < 0
@@ -32,6 +32,8 @@ def part_boxes(car: Mesh, camera: Camera) -> Boxes:
 
 
 def _faces_of_parts(car: Mesh) -> dict[str, np.ndarray]:
+    """Returns a mask [face] for each part."""
+
     def colored(color: Color) -> np.ndarray:
         return (car.colors == color).all(1)
 
@@ -50,6 +52,8 @@ def _faces_of_parts(car: Mesh) -> dict[str, np.ndarray]:
 
 @dataclass
 class CocoFile:
+    """Collects photos and their boxes, and writes them as COCO JSON."""
+
     images: list[dict[str, Any]] = field(default_factory=list)
     annotations: list[dict[str, Any]] = field(default_factory=list)
     categories: dict[str, int] = field(default_factory=dict)

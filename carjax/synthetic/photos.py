@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-from carjax.synthetic.mesh import Color, Mesh, level, oval
+from carjax.synthetic.mesh import Color, Mesh, at_height, oval
 from carjax.synthetic.render import SUPERSAMPLING, Box, Camera, draw_mesh
 
 WEB_SIZE = (320, 240)
@@ -31,6 +31,7 @@ HAZE = np.array([230, 234, 236])
 def web_photo(
     car: Mesh, viewpoint: int, paint: Color, rng: np.random.Generator
 ) -> tuple[Image.Image, Box, Camera]:
+    """Draws a car from one of CompCars' viewpoints. Returns the photo, its box and the camera."""
     azimuth = rng.choice([-1, 1]) * AZIMUTH_OF_VIEWPOINT[viewpoint] + rng.uniform(-6, 6)
     camera = Camera.orbiting(azimuth, rng.uniform(9, 14))
     camera = camera.framing(car.points, WEB_SIZE, rng.uniform(0.72, 0.86), rng.uniform(0.4, 0.7, 2))
@@ -38,6 +39,7 @@ def web_photo(
 
 
 def surveillance_photo(car: Mesh, paint: Color, rng: np.random.Generator) -> Image.Image:
+    """Draws a car from the front and above, cropped to its box."""
     camera = Camera.orbiting(rng.uniform(-5, 5), rng.uniform(15, 20))
     camera = camera.framing(car.points, SURVEILLANCE_SIZE, rng.uniform(0.8, 0.95), np.full(2, 0.5))
     photo, (x1, y1, x2, y2) = photograph(car, camera, SURVEILLANCE_SIZE, paint, rng, horizon=0)
@@ -52,7 +54,10 @@ def photograph(
     rng: np.random.Generator,
     horizon: float = 0.4,
 ) -> tuple[Image.Image, Box]:
-    """`horizon` is the share of the frame's height above the road."""
+    """Draws a car on a road, and returns the photo and the car's box.
+
+    `horizon` is the fraction of the frame's height that lies above the road.
+    """
     width, height = SUPERSAMPLING * size[0], SUPERSAMPLING * size[1]
     skyline = round(height * horizon * rng.uniform(0.85, 1.1))
     road = rng.uniform(120, 165) + np.array([0, 1, 5])
@@ -68,7 +73,7 @@ def photograph(
     draw.polygon(hills, fill=tuple(rng.choice(HILLS).tolist()))
 
     half_length, half_width, _ = car.points.max(0)
-    shadow = np.array(level(oval(0, 0, half_length + 0.05, half_width, 6), 0))
+    shadow = np.array(at_height(oval(0, 0, half_length + 0.05, half_width, 6), 0))
     draw.polygon(camera.project(shadow).ravel().tolist(), fill=tuple(int(c / 2) for c in road))
 
     box = draw_mesh(canvas, car, camera, paint)

@@ -16,7 +16,7 @@ AIM = np.array([0, 0, 0.9])
 
 @dataclass(frozen=True)
 class Camera:
-    """Looks at the car from `eye`, and maps points to pixels of the supersampled canvas."""
+    """A pinhole camera at `eye`, which maps points to pixels of the supersampled canvas."""
 
     eye: np.ndarray
     axes: np.ndarray  # Rows: right, down, ahead.
@@ -25,7 +25,7 @@ class Camera:
 
     @classmethod
     def orbiting(cls, azimuth: float, elevation: float) -> "Camera":
-        """Angles are in degrees, and azimuth 0 faces the nose."""
+        """Returns a camera aimed at the car. Angles are in degrees; azimuth 0 faces the nose."""
         turn, tilt = np.radians([azimuth, elevation])
         ahead = -np.array([np.cos(turn) * np.cos(tilt), np.sin(turn) * np.cos(tilt), np.sin(tilt)])
         right = np.array([-np.sin(turn), np.cos(turn), 0])
@@ -34,7 +34,10 @@ class Camera:
     def framing(
         self, subject: np.ndarray, size: tuple[int, int], fill: float, position: np.ndarray
     ) -> "Camera":
-        """Zooms until `subject` spans `fill` of the frame. `position` (0..1) splits the slack."""
+        """Returns the camera zoomed until the points in `subject` span `fill` of the frame.
+
+        `position` places them across and down the free space, from 0 to 1.
+        """
         seen = self.project(subject)
         low, extent, frame = seen.min(0), np.ptp(seen, axis=0), SUPERSAMPLING * np.array(size)
         zoom = fill * (frame / extent).min()
@@ -42,15 +45,16 @@ class Camera:
         return Camera(self.eye, self.axes, zoom * self.zoom, shift + zoom * self.shift)
 
     def project(self, points: np.ndarray) -> np.ndarray:
+        """Maps points [n, 3] to pixels [n, 2]."""
         local = (points - self.eye) @ self.axes.T
         return np.asarray(self.zoom * local[:, :2] / local[:, 2:] + self.shift)
 
 
 def draw_mesh(canvas: Image.Image, mesh: Mesh, camera: Camera, paint: Color) -> Box:
-    """Returns the box of what was drawn, in 1-based inclusive pixels of the reduced photo."""
+    """Paints a mesh, and returns its box in the reduced photo, inclusive and counted from 1."""
     towards_eye = camera.eye - mesh.centers
     visible = np.vecdot(mesh.normals, towards_eye) > 0
-    depth_rank = mesh.layers + 0.4 * np.sign(np.vecdot(mesh.juts, towards_eye))
+    depth_rank = mesh.layers + 0.4 * np.sign(np.vecdot(mesh.protrusion, towards_eye))
     order = np.argsort(depth_rank, kind="stable")
 
     pixels = camera.project(mesh.points).astype(int)
@@ -66,7 +70,7 @@ def draw_mesh(canvas: Image.Image, mesh: Mesh, camera: Camera, paint: Color) -> 
 
 
 def _shade(mesh: Mesh, camera: Camera, paint: Color) -> np.ndarray:
-    """Lights the car from above the photographer's shoulder, with a gloss on the paint."""
+    """Returns each face's color [face, 3], lit from above the camera, with glossy paint."""
     right, down, ahead = camera.axes
     light = -0.35 * right - 0.7 * down - 0.62 * ahead
     facing = (mesh.normals @ light).clip(0)[:, None]

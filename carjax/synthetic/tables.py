@@ -38,6 +38,7 @@ def write_cells(path: Path, **tables: Sequence[Sequence[object]]) -> None:
 
 
 def write_misc(folder: Path) -> None:
+    """Writes CompCars' `misc` folder: names, types and attributes."""
     write_lines(folder / "attributes.txt", [ATTRIBUTES_HEADER, *map(_attributes, MODELS)])
     write_cells(folder / "car_type.mat", types=[CAR_TYPES])
     names, empty = {model.id: model.name for model in MODELS}, np.empty((0, 0), np.uint8)
@@ -49,6 +50,7 @@ def write_misc(folder: Path) -> None:
 
 
 def _attributes(model: Model) -> str:
+    """Returns a model's line in attributes.txt, where 0 is unknown."""
     if model.id == MODEL_WITHOUT_ATTRIBUTES:
         return f"{model.id} 0 0.0 0 0 0"
     shape = model.shape

@@ -27,12 +27,13 @@ def floor_height(shape: Shape) -> float:
 
 
 def axles(shape: Shape) -> tuple[float, float]:
+    """Returns the x of the rear axle and of the front axle."""
     reach = 0.41 * shape.length - shape.wheel_radius
     return -reach, reach
 
 
 def nose(model: Model, facelift: bool) -> list[Decal]:
-    """Outlines over (y, z)."""
+    """Returns the front bumper, grille and headlights, as outlines over (y, z)."""
     shape, make = model.shape, model.make
     half_height = (shape.nose_height - floor_height(shape)) * (0.27 if facelift else 0.2)
     half_width = shape.width * 0.17
@@ -51,7 +52,7 @@ def nose(model: Model, facelift: bool) -> list[Decal]:
 
 
 def tail(model: Model, facelift: bool) -> list[Decal]:
-    """Outlines over (y, z)."""
+    """Returns the rear bumper, plate and taillights, as outlines over (y, z)."""
     top = model.shape.belt_height - TAIL_DROP
     light_bar = [(TAILLIGHT, oval(0, top - 0.13, 0.3 * model.shape.width, 0.03, 8))]
     return [
@@ -63,7 +64,7 @@ def tail(model: Model, facelift: bool) -> list[Decal]:
 
 
 def flank(shape: Shape, facelift: bool) -> list[Decal]:
-    """Outlines over (x, z)."""
+    """Returns the sill, door handles and wheels, as outlines over (x, z)."""
     floor, shoulder = floor_height(shape), shape.belt_height - 0.16
     rear_axle, front_axle = axles(shape)
     decals = [(RUBBER, rectangle((rear_axle, front_axle), (floor, floor + 0.07)))]
@@ -80,7 +81,7 @@ def flank(shape: Shape, facelift: bool) -> list[Decal]:
 
 
 def chequers(start: float, end: float, bottom: float, top: float) -> list[Decal]:
-    """Two rows of squares in black and white, so that they show on any paint."""
+    """Returns two rows of black and white squares, which show on any paint."""
     side = (top - bottom) / 2
     columns = round((end - start) / max(side, 0.16))
     step = (end - start) / columns

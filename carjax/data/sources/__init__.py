@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def read_part_boxes(root: Path, settings: ConfigDict) -> Dataset:
+    """Reads CUB-200-2011 if `root` holds it, and COCO files otherwise."""
     if root.is_dir() and (keypoints := find(root, cub.KEYPOINTS_FILE)):
         return cub.read_cub(keypoints.parents[1])
     return read_coco(root)
@@ -46,11 +47,12 @@ SYNTHETIC_MARKER = "SYNTHETIC.txt"
 
 
 def register_source(name: str, reader: Callable[[Path, ConfigDict], Dataset]) -> None:
+    """Makes `reader(root, config.data)` available as `data.source=name`."""
     SOURCES[name] = reader
 
 
 def read_source(settings: ConfigDict) -> Dataset:
-    """The table as the annotations give it, before any photo is read."""
+    """Reads the annotations that the config names, and logs how they were read."""
     if settings.source not in SOURCES:
         raise CarjaxError(f"data.source is one of {', '.join(SOURCES)}; not {settings.source!r}.")
     dataset = _read(_root(settings), settings)
@@ -68,7 +70,7 @@ def read_source(settings: ConfigDict) -> Dataset:
 
 
 def sample_folder() -> Path:
-    """The drawn sample, which is drawn anew whenever the code that draws it changes."""
+    """Returns the drawn sample's folder. It is drawn again whenever its code changes."""
     code = [
         file.read_text("utf-8") for file in sorted(Path(synthetic.__file__).parent.glob("*.py"))
     ]
@@ -84,7 +86,7 @@ def sample_folder() -> Path:
 
 
 def _read(root: Path, settings: ConfigDict) -> Dataset:
-    """Any source may also come packed, as Parquet files or a prepared TFDS set."""
+    """Calls the source's reader, or else reads `root` as Parquet files or a prepared TFDS set."""
     if root.suffix == ".parquet" and root.is_file():
         return parquet.read_parquet(root, settings)
     try:
@@ -115,6 +117,7 @@ def _refuse_unused(dataset: Dataset, settings: ConfigDict) -> None:
 
 
 def _root(settings: ConfigDict) -> Path:
+    """Returns the local path of `data.root`, after drawing or downloading it if necessary."""
     if settings.root is None and settings.source.startswith(("compcars", "colors")):
         return sample_folder()
     if settings.root is None and settings.source == "part_boxes":

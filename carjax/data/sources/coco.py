@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from carjax.data.files import is_hidden
+from carjax.data.sources.headers import snake_case
 from carjax.data.sources.layout import NotThere, subfolders
 from carjax.data.sources.spelling import tidy_hierarchy
 from carjax.data.table import BOX, LEVELS, PART_COLUMNS, TEST, TRAIN, VAL, Dataset, examples
@@ -27,7 +28,7 @@ AREA = (pl.col("x2") - pl.col("x1")) * (pl.col("y2") - pl.col("y1"))
 
 
 def read_coco(root: Path) -> Dataset:
-    """`root` is one file, or a folder with a file for each split, which its path names."""
+    """Reads one COCO file, or a folder with a file for each split, named in its path."""
     found = [root]
     if root.is_dir():
         found = sorted(f for folder in (root, *subfolders(root)) for f in folder.glob("*.json"))
@@ -57,8 +58,9 @@ def read_coco(root: Path) -> Dataset:
 
 
 def _read_file(file: Path, content: dict, root: Path) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Returns one file's photos, and its boxes as corners."""
     try:
-        names = {_text(c["id"]): _plain_name(c["name"]) for c in content["categories"]}
+        names = {_text(c["id"]): snake_case(c["name"]) for c in content["categories"]}
         rows = [[_text(image.get(key)) for key in IMAGES] for image in content["images"]]
         images = pl.DataFrame(rows, dict.fromkeys(IMAGES, pl.String), orient="row").cast(IMAGES)
         relative = images["file_name"].str.replace_all("\\", "/", literal=True)
@@ -75,10 +77,10 @@ def _read_file(file: Path, content: dict, root: Path) -> tuple[pl.DataFrame, pl.
             f"{file} is not valid COCO ({error!r:.100}). It needs images, categories"
             " and annotations, each of these with a bbox, and the ids of an image and a category."
         ) from error
-    sound = AREA.is_finite() & (pl.col("x2") >= pl.col("x1")) & (pl.col("y2") >= pl.col("y1"))
-    if len(faulty := boxes.remove(sound & (pl.col("name") != ""))):
+    valid = AREA.is_finite() & (pl.col("x2") >= pl.col("x1")) & (pl.col("y2") >= pl.col("y1"))
+    if len(invalid := boxes.remove(valid & (pl.col("name") != ""))):
         raise CarjaxError(
-            f"In {file}, an annotation of {faulty['image'][0]} has no named category, or no bbox"
+            f"In {file}, an annotation of {invalid['image'][0]} has no named category, or no bbox"
             " of x, y, width and height."
         )
     words = SPLIT_WORD.findall(str(file.relative_to(root)).lower())
@@ -87,7 +89,7 @@ def _read_file(file: Path, content: dict, root: Path) -> tuple[pl.DataFrame, pl.
 
 
 def _text(value: Any) -> str | None:
-    """Tools write one id as 7, 7.0 or "7"."""
+    """Returns an id as text, since tools write the same one as 7, 7.0 or "7"."""
     return None if value is None else str(value).removesuffix(".0")
 
 
@@ -96,13 +98,8 @@ def _corners(bbox: list) -> tuple[float, ...]:
     return x, y, x + width, y + height
 
 
-def _plain_name(name: str) -> str:
-    """`Front-Bumper` and `front bumper` are one part, whose name goes into metrics' names."""
-    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
-
-
 def _photo_folder(file: Path, root: Path, names: pl.Series) -> Path:
-    """Beside the file, or where COCO's own layout and the labelling tools put the photos."""
+    """Returns the folder that has the photos, among those that labelling tools use."""
     own = file.stem.rpartition("_")[2]
     folders = [
         base / below
@@ -113,7 +110,10 @@ def _photo_folder(file: Path, root: Path, names: pl.Series) -> Path:
 
 
 def _of_the_largest_object(boxes: pl.DataFrame, table: pl.DataFrame) -> pl.DataFrame:
-    """A photo has one object, and that has one box a part: the largest. `boxes` are by size."""
+    """Keeps the largest box of each part that lies on the photo's largest object.
+
+    `boxes` are sorted from the largest down.
+    """
     boxes = boxes.join(table, "id", suffix="_object", maintain_order="left")
     inside = pl.all_horizontal(
         ((pl.col(start) + pl.col(end)) / 2).is_between(f"{start}_object", f"{end}_object")

@@ -45,6 +45,7 @@ PART_PATH = r"\d+/\d+/[^/\s]+/[1-8]/[^/\s]+"
 
 
 def read_web(root: Path, settings: ConfigDict) -> Dataset:
+    """Reads the web set: Parts I to III, with viewpoints, boxes, attributes and pairs."""
     root = locate(root, NAMES_FILE, "data").parents[1]
     lists = {
         split: read_list(path, WEB_PATH) for split, path in _list_files(root, settings).items()
@@ -63,6 +64,7 @@ def read_web(root: Path, settings: ConfigDict) -> Dataset:
 
 
 def read_parts(root: Path, settings: ConfigDict) -> Dataset:
+    """Reads the close-ups of the eight parts."""
     root = locate(root, NAMES_FILE, "data").parents[1]
     lists = {
         split: [
@@ -85,12 +87,13 @@ def read_parts(root: Path, settings: ConfigDict) -> Dataset:
 
 
 def search(root: Path, marker: str) -> Path | None:
-    """Looks below `root`, and above it while it is one of CompCars' own folders."""
+    """Finds a file below `root`, or above it while `root` is one of CompCars' own folders."""
     found = find(root, marker)
     return found or (search(root.parent, marker) if root.name in OWN_FOLDERS else None)
 
 
 def locate(root: Path, marker: str, archive: str) -> Path:
+    """Finds a file as `search` does, or raises an error that says how to unpack `archive`."""
     if found := search(root, marker):
         return found
     if packed := find(root, f"{archive}.zip") or find(root, f"{archive}.z01"):
@@ -106,7 +109,7 @@ def locate(root: Path, marker: str, archive: str) -> Path:
 
 
 def read_list(path: Path, pattern: str) -> list[str]:
-    """The lines of a list file, each of which must match `pattern`."""
+    """Returns the lines of a list file, each of which must match `pattern`."""
     lines, expected = [], re.compile(pattern)
     for number, line in enumerate(read_text(path).replace("\\", "/").splitlines(), 1):
         if line := " ".join(line.split()):
@@ -119,15 +122,18 @@ def read_list(path: Path, pattern: str) -> list[str]:
 
 
 def by_split(lists: dict[str, list[str]]) -> pl.DataFrame:
+    """Turns lists of paths by split into a table with the columns `path` and `split`."""
     rows = [(path, split) for split, paths in lists.items() for path in paths]
     return pl.DataFrame(rows, {"path": pl.String, "split": pl.String}, orient="row")
 
 
 def name_split(lists: dict[str, list[str]], official: dict[tuple[int, int], str]) -> str:
+    """Names the split by its counts of training and test photos."""
     return official.get((len(lists[TRAIN]), len(lists[TEST])), "unofficial")
 
 
 def _list_files(root: Path, settings: ConfigDict) -> dict[str, Path]:
+    """Returns each split's list file: the download's own, or those in `data.split_lists`."""
     files = {
         split: root / f"train_test_split/classification/{split}.txt" for split in (TRAIN, TEST)
     }
@@ -144,6 +150,7 @@ def _list_files(root: Path, settings: ConfigDict) -> dict[str, Path]:
 
 
 def _read_pairs(folder: Path) -> pl.DataFrame:
+    """Returns the verification pairs, with paths in place of ids."""
     rows = [
         (difficulty, *line.split()[:2], line.endswith("1"))
         for difficulty in RULES
@@ -156,7 +163,7 @@ def _read_pairs(folder: Path) -> pl.DataFrame:
 
 
 def _named(listed: pl.DataFrame, root: Path, folder: str) -> pl.DataFrame:
-    """Turns the ids in each path into names. Only the paths tell a model's make."""
+    """Returns each listed photo's path, and the make, model and year that its folders give."""
     make_id, model_id, year = (pl.col("path").str.split("/").list.get(n) for n in range(3))
     table = listed.select(
         "split",
@@ -170,15 +177,18 @@ def _named(listed: pl.DataFrame, root: Path, folder: str) -> pl.DataFrame:
 
 
 def with_names(table: pl.DataFrame, root: Path) -> pl.DataFrame:
-    """Adds make and model for `make_id` and `class_rank`, which is the model's id."""
+    """Adds make and model names for `make_id` and for `class_rank`, which is the model's id."""
     makes = _read_names(root, "make").rename({"id": "make_id"})
     models = _read_names(root, "model").rename({"id": "class_rank"})
     table = table.join(
-        makes.with_columns(_told_apart("make", "make_id")), "make_id", "left", maintain_order="left"
+        makes.with_columns(_disambiguated("make", "make_id")),
+        "make_id",
+        "left",
+        maintain_order="left",
     ).join(models, "class_rank", "left", maintain_order="left")
     if len(unnamed := table.filter(pl.col("make").is_null() | pl.col("model").is_null())):
         raise CarjaxError(f"{root / NAMES_FILE} has no name for {unnamed['image'][0]}.")
-    return table.with_columns(_told_apart("model", "class_rank", "make_id")).drop("make_id")
+    return table.with_columns(_disambiguated("model", "class_rank", "make_id")).drop("make_id")
 
 
 def _read_names(root: Path, level: str) -> pl.DataFrame:
@@ -186,14 +196,14 @@ def _read_names(root: Path, level: str) -> pl.DataFrame:
     return pl.DataFrame({"id": range(1, len(cells) + 1), level: list(map(cell_text, cells))})
 
 
-def _told_apart(name: str, number: str, *parents: str) -> pl.Expr:
-    """Names are no keys: two makes are called Lotus. The later one gets its id beside its name."""
+def _disambiguated(name: str, number: str, *parents: str) -> pl.Expr:
+    """Adds the id to a name that an earlier id has too: two makes are called Lotus."""
     repeated = pl.col(number) > pl.col(number).min().over(name, *parents)
     return pl.when(repeated).then(pl.format("{} ({})", name, number)).otherwise(name).alias(name)
 
 
 def _read_labels(folder: Path, paths: pl.Series) -> pl.DataFrame:
-    """The viewpoint and the box of each photo."""
+    """Returns the viewpoint and the box of each photo."""
     files = [f"{folder}/{path.rpartition('.')[0]}.txt" for path in paths]
     batches = [files[n : n + LABELS_PER_TASK] for n in range(0, len(files), LABELS_PER_TASK)]
     read = map_ahead(lambda batch: list(map(_read_label, batch)), batches, TASKS_AHEAD)
@@ -206,6 +216,7 @@ def _read_labels(folder: Path, paths: pl.Series) -> pl.DataFrame:
 
 
 def _read_label(path: str) -> tuple[int | None, ...]:
+    """Returns the viewpoint and the box in one label file, or nulls if it is missing."""
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (twice as fast as Path)
             viewpoint, _boxes, x1, y1, x2, y2 = map(int, file.read().split()[:6])
@@ -217,6 +228,7 @@ def _read_label(path: str) -> tuple[int | None, ...]:
 
 
 def _with_attributes(table: pl.DataFrame, root: Path) -> pl.DataFrame:
+    """Adds each model's speed, displacement, doors, seats and type, where they are known."""
     path = root / "misc/attributes.txt"
     if not path.exists():
         log.info("There is no %s, so the photos have no attributes.", path)

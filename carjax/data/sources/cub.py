@@ -13,12 +13,12 @@ KEYPOINTS_FILE = "parts/part_locs.txt"
 OFFICIAL_SIZES = {TRAIN: 5_994, TEST: 5_794}
 # A part's box is the tightest around those of its keypoints that show. The throat is in both.
 KEYPOINTS = {"body": (1, 3, 4, 8, 9, 12, 13, 14, 15), "head": (2, 5, 6, 7, 10, 11, 15)}
-FEWEST_KEYPOINTS = 3
+MIN_KEYPOINTS = 3
 X, Y, NUMBER = pl.col("x"), pl.col("y"), pl.Float64
 
 
 def read_cub(root: Path) -> Dataset:
-    """A species takes the place of a model."""
+    """Reads the birds and their part boxes. A species takes the place of a model."""
     rows = _read(root / "images.txt", id=pl.Int64, path=pl.String)
     for listed in (
         _read(root / "image_class_labels.txt", id=pl.Int64, class_rank=pl.Int64),
@@ -50,6 +50,7 @@ def read_cub(root: Path) -> Dataset:
 
 
 def _part_boxes(root: Path, ids: pl.Series) -> pl.DataFrame:
+    """Returns the head and body boxes of the photos in `ids`, from their keypoints."""
     columns = {"id": pl.Int64, "point": pl.Int64, "x": NUMBER, "y": NUMBER, "visible": NUMBER}
     points = _read(root / KEYPOINTS_FILE, **columns).filter(pl.col("visible") > 0)
     row = pl.col("id").replace_strict(ids, pl.int_range(len(ids), eager=True), default=None)
@@ -57,7 +58,7 @@ def _part_boxes(root: Path, ids: pl.Series) -> pl.DataFrame:
         points.filter(pl.col("point").is_in(numbers), row.is_not_null())
         .group_by(row)
         .agg(pl.len(), x1=X.min(), y1=Y.min(), x2=X.max(), y2=Y.max())
-        .filter(pl.col("len") >= FEWEST_KEYPOINTS)
+        .filter(pl.col("len") >= MIN_KEYPOINTS)
         .with_columns(name=pl.lit(name), width=None, height=None)
         for name, numbers in KEYPOINTS.items()
     )
@@ -65,6 +66,7 @@ def _part_boxes(root: Path, ids: pl.Series) -> pl.DataFrame:
 
 
 def _read(path: Path, /, **columns: Any) -> pl.DataFrame:
+    """Reads a list whose cells are separated by spaces into columns of the given types."""
     rows = [line.split() for line in read_text(path).splitlines() if line.strip()]
     try:
         text = pl.DataFrame(rows, dict.fromkeys(columns, pl.String), orient="row")

@@ -34,9 +34,14 @@ BOX_MEANINGS = ("box", "x1", "y1", "x2", "y2", "x", "y", "w", "h", "cx", "cy")
 MEANINGS = (*SYNONYMS, *BOX_MEANINGS, "category", "number", "ignore")
 
 
+def snake_case(name: str) -> str:
+    """Writes both `Front-Bumper` and `front bumper` as `front_bumper`."""
+    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
+
+
 def plain_name(header: str) -> str:
     """Turns a header into an attribute's name: `Max speed (km/h)` becomes `max_speed`."""
-    return re.sub(r"[\W_]+", "_", re.sub(r"\(.*\)", "", header.casefold())).strip("_")
+    return snake_case(re.sub(r"\(.*\)", "", header))
 
 
 def header_key(header: str) -> str:

@@ -19,7 +19,7 @@ class NotThere(CarjaxError):
 
 
 def find(root: Path, pattern: str) -> Path | None:
-    """The match nearest to `root`. Archives unpack at various depths."""
+    """Returns the match of a glob nearest to `root`, since archives unpack at various depths."""
     folders = [root]
     for _ in range(SEARCH_DEPTH + 1):
         matches = sorted(match for folder in folders for match in folder.glob(pattern))
@@ -44,6 +44,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def read_text(path: Path) -> str:
+    """Returns a file's text. It is UTF-8, unless a byte order mark says UTF-16."""
     try:
         return webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0]
     except FileNotFoundError as error:
@@ -55,6 +56,7 @@ def read_text(path: Path) -> str:
 
 
 def read_mat(path: Path, variable: str) -> Any:
+    """Returns one variable of a MATLAB file."""
     try:
         return scipy.io.loadmat(str(path), appendmat=False)[variable]
     except (OSError, ValueError, KeyError, IndexError, scipy.io.matlab.MatReadError) as error:
@@ -64,5 +66,5 @@ def read_mat(path: Path, variable: str) -> Any:
 
 
 def cell_text(cell: Any) -> str | None:
-    """The text in a MATLAB cell. An empty cell loads as an array of no numbers."""
+    """Returns the text in a MATLAB cell, or None if the cell is empty."""
     return str(cell.item()).strip() if cell.size else None

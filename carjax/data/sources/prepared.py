@@ -26,6 +26,7 @@ MARKER = "features.json"
 
 
 def read_prepared(folder: Path, settings: ConfigDict) -> Dataset:
+    """Reads the labels of a prepared set. Its photos stay in their shards."""
     import tensorflow_datasets as tfds
 
     info = tfds.builder_from_directory(folder).info
@@ -40,11 +41,11 @@ def read_prepared(folder: Path, settings: ConfigDict) -> Dataset:
     }
     if not shards or not all(shard.exists() for shard in shards):
         raise CarjaxError(f"{folder} lacks some of its train or test shards. Prepare it again.")
-    frames = [_remembered_rows(s).with_columns(split=pl.lit(split)) for s, split in shards.items()]
+    frames = [_cached_rows(s).with_columns(split=pl.lit(split)) for s, split in shards.items()]
     rows = pl.concat(frames, how="diagonal_relaxed")
-    metadata = folder / "metadata.json"
-    if metadata.exists() and (facts := read_json(metadata).get("carjax")):
-        return _restored(folder, rows, facts)
+    file = folder / "metadata.json"
+    if file.exists() and (metadata := read_json(file).get("carjax")):
+        return _restored(folder, rows, metadata)
     names = {name: getattr(feature, "names", []) for name, feature in info.features.items()}
     table = as_text(folder, rows.drop("split"), {name: n for name, n in names.items() if n})
     columns = columns_of(table)
@@ -58,19 +59,19 @@ def read_prepared(folder: Path, settings: ConfigDict) -> Dataset:
     return with_class_order(dataset, [table], names.get("label", []))
 
 
-def _restored(folder: Path, rows: pl.DataFrame, facts: dict[str, Any]) -> Dataset:
-    """The very table that carjax's own builder was given."""
+def _restored(folder: Path, rows: pl.DataFrame, metadata: dict[str, Any]) -> Dataset:
+    """Rebuilds the data set that `carjax prepare` packed."""
     restored = pl.DataFrame(map(json.loads, rows["row"]), infer_schema_length=None)
     restored = restored.with_columns(rows["image"]).sort("id")
     table = examples(restored).with_columns(restored["id"])
-    pairs = pl.DataFrame(facts["pairs"], PAIR_COLUMNS, orient="row")
-    described = {key: facts[key] for key in ("name", "split_name", "synthetic", "unreadable")}
-    listed = tuple(facts["listed_test_ids"])
+    pairs = pl.DataFrame(metadata["pairs"], PAIR_COLUMNS, orient="row")
+    described = {key: metadata[key] for key in ("name", "split_name", "synthetic", "unreadable")}
+    listed = tuple(metadata["listed_test_ids"])
     return Dataset(root=folder, table=table, pairs=pairs, listed_test_ids=listed, **described)
 
 
-def _remembered_rows(shard: Path) -> pl.DataFrame:
-    """Labels lie between the photos, so reading them means reading all. That is done once."""
+def _cached_rows(shard: Path) -> pl.DataFrame:
+    """Returns a shard's labels. They are cached, as reading them means reading every photo."""
     key = fingerprint(str(shard), file_stamp(shard))
     cached = cache_folder("shards") / f"{key}.parquet"
     with suppress(OSError, pl.exceptions.PolarsError):  # It is missing or damaged.
@@ -82,6 +83,7 @@ def _remembered_rows(shard: Path) -> pl.DataFrame:
 
 
 def _read_rows(shard: Path) -> pl.DataFrame:
+    """Reads the labels of every record in a shard."""
     rows = []
     try:
         with progress_bar(f"Reading {shard.name}", None, "photo") as bar:
@@ -94,6 +96,7 @@ def _read_rows(shard: Path) -> pl.DataFrame:
 
 
 def _row(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns a record's scalar features, and its box in pixels."""
     row = {
         name: values[0].decode(errors="replace") if isinstance(values[0], bytes) else values[0]
         for name, values in fields.items()
@@ -104,11 +107,11 @@ def _row(fields: dict[str, Any]) -> dict[str, Any]:
     return row
 
 
-def _box(content: bytes, shares: Sequence[float]) -> dict[str, float]:
-    """TFDS gives a box as top, left, bottom and right, in shares of the photo."""
+def _box(content: bytes, normalized: Sequence[float]) -> dict[str, float]:
+    """Converts TFDS' normalized top, left, bottom and right to corners in pixels."""
     try:
         with opened(content) as photo:
-            top, left, bottom, right = np.multiply(shares, [photo.height, photo.width] * 2)
+            top, left, bottom, right = np.multiply(normalized, [photo.height, photo.width] * 2)
     except UnreadablePhoto:
-        return {}  # Screening names the photo.
+        return {}  # Validation reports the photo.
     return dict(zip(BOX, (left, top, right, bottom), strict=True))

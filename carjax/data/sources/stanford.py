@@ -1,6 +1,5 @@
 """Stanford Cars-196 (Krause, Stark, Deng and Fei-Fei 2013), in each layout that circulates."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +7,7 @@ import polars as pl
 from ml_collections import ConfigDict
 
 from carjax.data.files import find_photos
+from carjax.data.sources.headers import header_key
 from carjax.data.sources.layout import NotThere, cell_text, find, read_mat, read_text
 from carjax.data.sources.names import split_name
 from carjax.data.sources.spreadsheet import columns_of, read_rows
@@ -25,6 +25,7 @@ MIXED_RELEASES = (
 
 
 def read_stanford(root: Path, settings: ConfigDict) -> Dataset:
+    """Reads whichever layout lies under `root`. `class_rank` is the official class, from 1."""
     devkit, devkit_photos = find(root, "cars_train_annos.mat"), _photo_folder(root, "cars_train")
     merged, merged_photos = find(root, "cars_annos.mat"), _photo_folder(root, "car_ims")
     if devkit and devkit_photos:
@@ -59,12 +60,14 @@ def name_split(table: pl.DataFrame) -> str:
 
 
 def _photo_folder(root: Path, name: str) -> Path | None:
+    """Returns the folder of photos called `name`, if there is one."""
     folder = find(root, f"{name}/")
     # Kaggle nests each folder inside another of the same name.
     return folder / name if folder and (folder / name).is_dir() else folder
 
 
 def _read_devkit(root: Path, train_file: Path, photos: Path) -> tuple[pl.DataFrame, list[str]]:
+    """Returns the rows and class names of the devkit, whose test set may have no labels."""
     train = _read_annotations(train_file, photos, "fname").with_columns(split=pl.lit(TRAIN))
     names = _read_names(train_file.with_name("cars_meta.mat"))
     test_file = find(root, "cars_test_annos_withlabels*.mat") or find(root, "cars_test_annos.mat")
@@ -76,12 +79,14 @@ def _read_devkit(root: Path, train_file: Path, photos: Path) -> tuple[pl.DataFra
 
 
 def _read_merged(file: Path, photos: Path) -> tuple[pl.DataFrame, list[str]]:
+    """Returns the rows and class names of the release with one folder for all photos."""
     rows = _read_annotations(file, photos, "relative_im_path")
     split = pl.col("test").replace_strict({0: TRAIN, 1: TEST})
     return rows.with_columns(split=split).drop("test"), _read_names(file)
 
 
 def _read_annotations(file: Path, photos: Path, name_field: str) -> pl.DataFrame:
+    """Reads each photo's path, box, and any class and test flag from a MATLAB file."""
     records = read_mat(file, "annotations").ravel()
     if name_field not in records.dtype.names:
         raise CarjaxError(MIXED_RELEASES.format(root=file.parent))
@@ -102,7 +107,10 @@ def _read_names(file: Path) -> list[str]:
 
 
 def _read_class_folders(root: Path, train_file: Path) -> tuple[pl.DataFrame, list[str]]:
-    """Kaggle's layout. The numbers in its tables give the classes, and the folders must agree."""
+    """Returns the rows and class names of Kaggle's layout.
+
+    The numbers in its tables give the classes, and the folders must agree with them.
+    """
     lines = read_text(train_file.with_name("names.csv")).splitlines()
     names = [name for line in lines if all(split_name(name := line.strip(' \t",;')))]
     frames = []
@@ -116,7 +124,7 @@ def _read_class_folders(root: Path, train_file: Path) -> tuple[pl.DataFrame, lis
         for name, rank in rows.select("image", "class_rank").iter_rows():
             label = names[rank - 1] if 0 < rank <= len(names) else f"class {rank}"
             photo = Path(found.setdefault(name, f"{folder}/{label.replace('/', '-')}/{name}"))
-            if photo.parent != folder and _letters(photo.parent.name) != _letters(label):
+            if photo.parent != folder and header_key(photo.parent.name) != header_key(label):
                 raise CarjaxError(
                     f"{file} says that {photo} is a {label}. The table and the photos are from"
                     " different releases, or the photo was moved."
@@ -126,6 +134,8 @@ def _read_class_folders(root: Path, train_file: Path) -> tuple[pl.DataFrame, lis
 
 
 def _read_kaggle_rows(file: Path) -> pl.DataFrame:
+    """Reads a table with no header, whose rows are a photo, a box and a class."""
+
     def is_photo(cell: str) -> bool:
         return cell.lower().endswith(".jpg")
 
@@ -139,7 +149,3 @@ def _read_kaggle_rows(file: Path) -> pl.DataFrame:
         column.refuse((numbers % 1 != 0).fill_null(True), "is not a whole number")
         rows.append(numbers.cast(pl.Int64).alias(name))
     return pl.DataFrame(rows).drop_nulls("image")
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())

@@ -15,20 +15,13 @@ NAMES_FILE = "sv_make_model_name.mat"
 OFFICIAL_SPLITS = {(31_148, 13_333): "official"}
 # Numbered from 0. The set's -1 means that the color could not be told.
 COLORS = (
-    "black",
-    "white",
-    "red",
-    "yellow",
-    "blue",
-    "green",
-    "purple",
-    "brown",
-    "champagne",
-    "silver",
+    *("black", "white", "red", "yellow", "blue"),
+    *("green", "purple", "brown", "champagne", "silver"),
 )
 
 
 def read_surveillance(root: Path, settings: ConfigDict) -> Dataset:
+    """Reads the surveillance set, with its own training and test lists."""
     names_file = compcars.locate(root, NAMES_FILE, "sv_data")
     root = names_file.parent
     lists = {
@@ -52,14 +45,14 @@ def read_surveillance(root: Path, settings: ConfigDict) -> Dataset:
 
 
 def read_colors(root: Path, settings: ConfigDict) -> Dataset:
-    """Color labels: the surveillance set's, or those of the user's own folders or table."""
+    """Reads color labels: the surveillance set's, or those of the user's folders or table."""
     if root.is_dir() and compcars.search(root, NAMES_FILE):
         return read_surveillance(root, settings)
     return read_custom(root, settings)
 
 
 def _read_models(names_file: Path) -> pl.DataFrame:
-    """Names each model as the web set does, so that one set's classifier suits the other."""
+    """Returns each model's names. They are the web set's if that is there, so classes match."""
     rows = [
         # Two names end in a stray quotation mark that the web set's lack.
         (sv_id, cell_text(make), (cell_text(model) or "").rstrip("\u2019"), int(web_id.item()))
@@ -81,6 +74,7 @@ def _read_models(names_file: Path) -> pl.DataFrame:
 
 
 def _read_colors(path: Path) -> pl.DataFrame:
+    """Returns the color of each photo, by its path."""
     names = dict(enumerate(COLORS))
     rows = [
         (cell_text(photo), names.get(int(n.item()))) for photo, n in read_mat(path, "color_list")
