@@ -90,6 +90,7 @@ def test_a_loaded_table_reads_back_as_itself(tmp_path):
     [
         ("phase", ("Training", "TEST", "")),
         ("", ("train", "test", "train")),
+        ("type", ("train", "test", "train")),
         ("is_test", ("0", "1", "0")),
         ("Train?", ("TRUE", "FALSE", "TRUE")),
         ("split,subset", (",train", ",test", ",train")),
@@ -106,7 +107,7 @@ def test_an_unclear_split_is_refused_and_a_train_is_a_vehicle(tmp_path):
     with pytest.raises(CarjaxError, match="'a' or by 'b'"):
         read(file := write_table(tmp_path, "a,b", "train,test", "test,train"))
     assert read(file, columns="b=split").table["split"].to_list() == ["test", "train"]
-    assert read(write_table(tmp_path, "kind", "bus", "train", "car")).table["kind"][1] == "train"
+    assert read(write_table(tmp_path, "class", "bus", "train")).table["model"][1] == "train"
 
 
 def test_identities_have_one_spelling_and_no_placeholders(tmp_path):

@@ -70,6 +70,13 @@ def test_folders_of_two_depths_are_refused_until_named(tmp_path):
     assert classes(root, folders="make") == "train/Audi train/BMW train/Ford train/Kia"
 
 
+def test_one_folder_above_full_names_is_refused_until_named(tmp_path):
+    root = folders(tmp_path, "vmmr/kia_rio_2002", "vmmr/audi_a4_2012")
+    with pytest.raises(CarjaxError, match="may be a make"):
+        read(root)
+    assert classes(root, folders="ignore/class") == "train/audi/a4/2012 train/kia/rio/2002"
+
+
 def test_carjaxs_own_output_is_no_data(tmp_path):
     root = folders(tmp_path, "A4", "X5", "runs/first/figures")
     (root / "runs/first/.carjax").touch()

@@ -107,13 +107,8 @@ class ClassFolders:
 
 def _is_container(name: str, root: Path, paths: Iterable[Folders]) -> bool:
     """Tells the one folder that holds all photos from the make of a set with only one make."""
-    paths = list(paths)
-    below = list({path[1] for path in paths if len(path) > 1})
-    return (
-        bool(CONTAINER.fullmatch(header_key(name)))
-        or (header_key(name) == header_key(root.name) and bool(below))  # Unpacked twice.
-        or are_full_names(below)
-    )
+    unpacked_twice = name == root.name and any(len(path) > 1 for path in paths)
+    return unpacked_twice or bool(CONTAINER.fullmatch(header_key(name)))
 
 
 def _guess_meanings(root: Path, photo_counts: Counter[Folders], taken: set[str]) -> list[str]:
@@ -131,6 +126,12 @@ def _guess_meanings(root: Path, photo_counts: Counter[Folders], taken: set[str])
             f"The photos in {root.joinpath(*max(photo_counts, key=len))} lie {depth} folders deep,"
             " where make/model/year takes three. Set data.root to the folder that holds the makes,"
             " or name the levels with data.folders."
+        )
+    tops, below = ({path[n] for path in photo_counts if len(path) > n} for n in (0, 1))
+    if depth == 2 and len(tops) == 1 and are_full_names(list(below)):
+        raise CarjaxError(
+            f"{root / min(tops)} may be a make, or may only hold classes such as {min(below)!r}."
+            " Set data.folders to make/model, or to ignore/class."
         )
     years = [level for level in range(depth) if _are_years(photo_counts, level)]
     if depth == 1 or len(years) != 1:

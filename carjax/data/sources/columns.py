@@ -112,25 +112,23 @@ def _without_decimals(labels: pl.Series) -> pl.Series:
 
 def _meanings(columns: Mapping[str, Column], overrides: dict[str, str]) -> dict[str, str]:
     """Returns the meaning of each column that has one, from its header or from its cells."""
-    meanings = header_meanings(columns, overrides)
-    for header, meaning in list(meanings.items()):
-        if header in overrides:
-            continue
-        labels = columns[header].labels
-        if meaning == "split" and not labels.count():
-            meanings[header] = "ignore"
-        # `Registration` heads plates in some countries, and dates in others.
-        is_registration = header_key(header) in ("registration", "reg")
-        if is_registration and labels.str.contains(r"\b(19|20)\d\d\b").all():
-            del meanings[header]
-    if "split" not in meanings.values():
-        found = [h for h, column in columns.items() if h not in meanings and _is_split(column)]
+    free = {header: column for header, column in columns.items() if header not in overrides}
+    settled = dict(overrides)
+    if "split" not in overrides.values():
+        named = [header for header in free if header_key(header) == "split"]
+        found = [header for header in named if free[header].labels.count()]
+        found = found or [header for header, column in free.items() if _is_split(column)]
         if len(found) > 1 or any(header_key(header) == "isvalid" for header in found):
             raise CarjaxError(
                 f"The split may be given by {' or by '.join(map(repr, found))}. Say so with"
                 f' data.columns, as in "{plain_name(found[0])}=split", or make it `ignore`.'
             )
-        meanings |= dict.fromkeys(found, "split")
+        settled |= dict.fromkeys(named, "ignore") | dict.fromkeys(found, "split")
+    meanings = header_meanings(columns, settled)
+    # `Registration` heads plates in some countries, and dates in others.
+    for header in (h for h in free if header_key(h) in ("registration", "reg")):
+        if free[header].labels.str.contains(r"\b(19|20)\d\d\b").all():
+            meanings.pop(header, None)
     return meanings
 
 
@@ -141,8 +139,10 @@ def _is_split(column: Column) -> bool:
     if not column.text.str.contains_any(list(SPLIT_WORDS), ascii_case_insensitive=True).any():
         return False  # A quick way out for most columns.
     splits = as_words(column).drop_nulls().replace_strict(SPLIT_WORDS, default=None)
-    if splits.null_count():
-        return splits.count() >= splits.null_count() and (TRAIN in splits or TEST in splits)
+    if splits.null_count():  # Under `class` or `type`, a train is a vehicle.
+        is_label = header_meanings([column.header], {}) and splits.drop_nulls().n_unique() == 1
+        mostly = splits.count() >= splits.null_count()
+        return mostly and (TRAIN in splits or TEST in splits) and not is_label
     return len(splits) > 0
 
 
