@@ -22,7 +22,7 @@ def test_the_reading_of_every_column_is_kept_and_logged_safely(tmp_path, caplog)
         "ID": "ignored",
         "Licence Plate": "plate",
         "Price (EUR)": "attribute price (numbers)",
-        "Trim\x1b[2J": "attribute trim_2j (text)",
+        "Trim\x1b[2J": "attribute trim_2j (categories)",
         **dict.fromkeys(("left", "top", "w", "h"), "box (xywh)"),
     }
     assert dataset.table.select("make", "model", "split", "plate", "price", *BOX).row(0) == (
@@ -68,12 +68,14 @@ def test_a_source_with_a_fixed_layout_refuses_overrides(sample, data):
 
 
 def test_a_users_columns_never_collide_with_carjaxs(tmp_path):
-    header = "x1,y1,x2,y2,Width (cm),height,row,level,error,name,group,tree,other"
-    table = load(write_table(tmp_path, header, "100,80,500,400,170.5,140.5,a,b,c,d,VW,e,f")).table
+    header = "x1,y1,x2,y2,Width (cm),height,row,level,error,name,group,tree,other,^x$,*"
+    table = load(
+        write_table(tmp_path, header, "100,80,500,400,170.5,140.5,a,b,c,d,VW,e,f,g,h")
+    ).table
     assert table.select(*BOX, "width").row(0) == (100, 80, 500, 400, 170.5)
     assert attribute_columns(table) == [
         *("width", "height", "row", "level", "error", "name"),
-        *("user_group", "user_tree", "user_other"),
+        *("user_group", "user_tree", "user_other", "x"),
     ]
     of_plugin = examples(pl.DataFrame({"image": "a", "group": "VW", "tree": 1, "_row": 2}))
     assert attribute_columns(of_plugin) == ["user_group", "user_tree", "user_row"]

@@ -74,7 +74,7 @@ def read_columns(
         elif meaning in ("attribute", "category", "number"):
             if meaning != "attribute" or not _is_bookkeeping(header, columns):
                 values.append(found := _attribute(column, meaning))
-                kind = "numbers" if found.dtype.is_float() else "text"
+                kind = "numbers" if found.dtype.is_float() else "categories"
                 reading[header] = f"attribute {found.name} ({kind})"
         elif meaning not in ("box", "ignore"):
             labels = read_labels(header, columns, meanings)

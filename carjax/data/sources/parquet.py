@@ -130,10 +130,10 @@ def _text_columns(values: pl.Series) -> list[pl.Series]:
             values = lists.cast(pl.List(pl.String)).list.join(" ")
     if values.dtype.is_nested() or values.dtype in (pl.Binary, pl.Duration, pl.Null):
         return [pl.repeat(None, len(values), eager=True).alias(values.name)]
-    text = values.cast(pl.String).str.strip_chars().replace("", None)
+    text = values.alias("text").cast(pl.String).str.strip_chars().replace("", None)
     if values.dtype.is_numeric():  # As `number_text` does, so that 1.998 has one reading.
         text = text.str.replace(r"\.0$", "").str.replace(r"\.\d{3}$", "${0}0")
-    return [text]
+    return [text.alias(values.name)]
 
 
 def _class_names(file: Path) -> dict[str, list[str]]:

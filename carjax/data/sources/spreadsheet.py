@@ -107,15 +107,18 @@ def columns_of(*tables: TextTable) -> dict[str, Column]:
     cells = pl.concat([table.cells for table in tables], how="diagonal_relaxed")
     places = pl.concat(pl.select(file=pl.lit(table.name), line=table.lines) for table in tables)
 
+    # Polars would take a header such as ^a$ for a pattern, so each series gets a neutral name.
+    texts = {text.name: text.alias("text") for text in cells}
+
     def any_cell(pattern: str) -> bool:
-        return any(text.str.contains(pattern).any() for text in cells.select(pl.col(pl.String)))
+        return any(text.cast(pl.String).str.contains(pattern).any() for text in texts.values())
 
     # Spreadsheets save with semicolons where the comma is the decimal mark.
     semicolons = any(table.separator == ";" for table in tables)
     decimal_commas = any_cell(r"^-?\d+,\d+$") or (
         semicolons and not any_cell(r"^-?(0\.\d+|\d+\.(\d{1,2}|\d{4,}))$")
     )
-    return {text.name: Column(text.name, text, places, decimal_commas) for text in cells}
+    return {header: Column(header, text, places, decimal_commas) for header, text in texts.items()}
 
 
 def read_tables(path: Path, starts_table: Callable[[str], bool], wanted: str) -> list[TextTable]:
