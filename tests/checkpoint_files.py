@@ -8,8 +8,8 @@ from flax.traverse_util import flatten_dict
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from carjax.models import detr, text
-from carjax.models.families.siglip import Siglip
+from carjax.models import detr
+from carjax.models.families.siglip import Siglip, SiglipText
 from carjax.models.registry import BACKBONES
 from carjax.models.torch_weights import checkpoint_name
 
@@ -44,13 +44,14 @@ def write_siglip(folder):
     }
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
-    encoder = text.Encoder(Siglip(**TOWER), 32, "float32")
-    shapes = jax.eval_shape(encoder.init, jax.random.key(0), np.zeros((1, text.TOKENS, 32)))
-    tensors = random_tensors(
-        BACKBONES["tiny_vit"].backbone.weight_shapes(), Siglip.checkpoint_names
+    encoder = SiglipText.from_config(config, "float32")
+    shapes = jax.eval_shape(
+        encoder.init, jax.random.key(0), np.zeros((1, encoder.length, 32)), None
     )
-    tensors |= random_tensors(shapes, text.CHECKPOINT_NAMES)
-    tensors[text.VOCABULARY] = (
+    image_names = (*Siglip.checkpoint_names, ("^", Siglip.optional_prefix))
+    tensors = random_tensors(BACKBONES["tiny_vit"].backbone.weight_shapes(), image_names)
+    tensors |= random_tensors(shapes, encoder.checkpoint_names)
+    tensors[encoder.vocabulary] = (
         np.random.default_rng(0).normal(size=(len(WORDS), 32)).astype(np.float32)
     )
     save_file(tensors | {"logit_scale": np.array([4.0], np.float32)}, folder / "model.safetensors")

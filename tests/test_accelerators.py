@@ -16,6 +16,7 @@ from carjax.models.families.dinov2 import Dinov2
 from carjax.models.families.plain import AlexNet
 from carjax.models.families.siglip import Siglip
 from carjax.models.families.transformer import attend
+from carjax.models.families.vit import TimmVit
 from carjax.models.precision import has_fused_attention, resolve_precision
 from carjax.models.registry import CENTERED
 
@@ -62,20 +63,22 @@ def test_a_transformer_with_a_class_token_can_be_tuned(target, cudnn):
         assert ("__cudnn$fmha" in lower_gradient(Dinov2(16, 1, 1, 2, 28), 28, "auto")) == cudnn
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(5, 7), (4, 3), (3, 4)])
-def test_padding_for_cudnn_changes_no_result(monkeypatch, queries, keys):
+@pytest.mark.parametrize(
+    ("queries", "keys", "causal"), [(5, 7, False), (4, 3, False), (5, 5, True)]
+)
+def test_padding_for_cudnn_changes_no_result(monkeypatch, queries, keys, causal):
     """Running cuDNN takes a GPU, so XLA's kernel stands in for it, with the same arguments."""
     rng, attention = np.random.default_rng(0), jax.nn.dot_product_attention
     inputs = [rng.normal(size=(2, n, 32)).astype(np.float32) for n in (queries, keys, keys)]
 
-    def stand_in(*arrays, implementation, **lengths):
+    def stand_in(*arrays, implementation, **options):
         assert all(array.shape[1] % 2 == 0 for array in arrays)
-        return attention(*arrays, **lengths)
+        return attention(*arrays, **options)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     with pretend(H100):
         fused, exact = (
-            jax.jit(partial(attend, heads=4, precision=name))(*inputs)
+            jax.jit(partial(attend, heads=4, precision=name, causal=causal))(*inputs)
             for name in ("bfloat16", "float32")
         )
     assert 0 < np.linalg.norm(fused - exact) < 0.02 * np.linalg.norm(exact)
@@ -88,6 +91,7 @@ def test_padding_for_cudnn_changes_no_result(monkeypatch, queries, keys):
         (Dinov2(16, 1, 1, 2, 28), 42),
         (ConvNeXt((1, 1), 4), 16),
         (AlexNet(), 99),
+        (TimmVit(16, 16, 1, 2, 16, 8), 24),
     ],
 )
 def test_float32_is_never_tf32(architecture, size):

@@ -159,8 +159,8 @@ def test_int8_is_the_default_only_where_it_was_measured(monkeypatch):
     ):
         assert other.precision == "float32"
     second = {"model_type": "siglip", "vision_config": {}, "text_config": {"vocab_size": 256_000}}
-    assert Siglip.from_checkpoint(second).tolerates_int8(224)
-    assert not Siglip.from_checkpoint(second | {"text_config": {}}).tolerates_int8(224)
+    assert Siglip.from_config(second).tolerates_int8(224)
+    assert not Siglip.from_config(second | {"text_config": {}}).tolerates_int8(224)
 
 
 def test_a_model_records_int8_and_float32_is_still_exact(tmp_path, photos):

@@ -88,7 +88,7 @@ def test_a_text_tower_that_cannot_be_used_is_reported(tmp_path, caplog):
 def test_the_size_is_said_before_a_download_and_a_failure_names_the_ways_out(
     cli, monkeypatch, tmp_path
 ):
-    def unreachable(*_):
+    def unreachable(*_, revision):
         raise ConnectionError
 
     monkeypatch.setattr(

@@ -17,11 +17,13 @@ from carjax.models import detr
 from carjax.models.families.architecture import Architecture
 from carjax.models.families.convnext import ConvNeXt
 from carjax.models.families.densenet import DenseNet
+from carjax.models.families.efficientnet import EfficientNet, MobileNetV3
 from carjax.models.families.googlenet import GoogLeNet
 from carjax.models.families.inception import InceptionResNetV2, InceptionV4
 from carjax.models.families.mobilenet import MobileNet
 from carjax.models.families.plain import AlexNet, OverFeat, Vgg16
 from carjax.models.families.resnet import ResNet
+from carjax.models.families.vit import TimmVit
 from carjax.models.pretrained import load_backbone
 from carjax.models.registry import BACKBONES, IMAGENET, register_backbone
 from carjax.models.text import TextTower
@@ -44,8 +46,19 @@ STATE_DICTS = {
     "densenet": DenseNet((2, 2), growth=4),
     "convnext": ConvNeXt((2, 1, 1, 1), width=4),
     "mobilenet": MobileNet(0.25),
+    "efficientnet": EfficientNet(0.3, 0.3, tensorflow=True),
+    "mobilenetv3": MobileNetV3(large=False, width=0.5),
+    "timm_vit": TimmVit(16, 64, 2, 2, 24, 8),
 }
-FOLDERS = {"siglip": "Siglip", "dinov2": "Dinov2"}
+FOLDERS = {
+    "transformers_resnet": "TransformersResNet",
+    "vit": "Vit",
+    "clip": "Clip",
+    "clip_vision": "Clip",
+    "siglip": "Siglip",
+    "siglip_vision": "Siglip",
+    "dinov2": "Dinov2",
+}
 
 
 @pytest.fixture
@@ -113,7 +126,7 @@ def test_every_family_has_a_case():
     assert ours == {type(family).__name__ for family in STATE_DICTS.values()} | {*FOLDERS.values()}
 
 
-@pytest.mark.parametrize("case", ["siglip"])
+@pytest.mark.parametrize("case", ["siglip", "clip"])
 def test_text_features_equal_pytorchs(stored, tmp_path):
     _, outputs = stored
     tower = TextTower.of(load_backbone(str(tmp_path))[0])

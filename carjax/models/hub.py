@@ -1,41 +1,88 @@
-"""Fetches a file of a model, from the Hugging Face Hub or from a folder laid out the same way."""
+"""Fetches a model's files, from the Hugging Face Hub or from a folder laid out the same way."""
 
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import huggingface_hub as hub
 
 from carjax.errors import CarjaxError
+from carjax.storage import read_json
 
 log = logging.getLogger(__name__)
 
 WEIGHTS_FILE = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+# `owner/name`, and optionally `@` with a commit, a tag or a branch.
+HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>\w[\w./-]*))?")
 BACKBONE_ADVICE = (
     "give a local folder with the repository's files (--config.model.backbone=DIR), or use a small"
     " untrained network (--config.model.backbone=tiny)"
 )
 
 
+class MissingFile(CarjaxError):
+    """The file does not exist, as opposed to being out of reach."""
+
+
 def fetch(name: str, filename: str, offline_advice: str = BACKBONE_ADVICE) -> Path:
-    folder = Path(name).expanduser()
-    if (folder / filename).is_file():
-        return folder / filename
-    if folder.is_dir() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+    """The local path of one file of a folder or a Hub repository, downloaded if need be."""
+    return fetch_any(name, [filename], offline_advice)
+
+
+def fetch_any(name: str, filenames: Sequence[str], offline_advice: str = BACKBONE_ADVICE) -> Path:
+    """Fetches the first of `filenames` that exists. If one is cached, the Hub is not asked."""
+    folder, hub_id = Path(name).expanduser(), HUB_ID.fullmatch(name)
+    missing = f"{name} has no {' or '.join(filenames)}."
+    if folder.is_dir():
+        for filename in filenames:
+            if (folder / filename).is_file():
+                return folder / filename
+        raise MissingFile(missing)
+    if not hub_id:
         raise CarjaxError(
-            f"There is no {folder / filename}. Give a Hub id such as facebook/dinov2-small, a"
+            f"There is no {folder / filenames[0]}. Give a Hub id such as facebook/dinov2-small, a"
             " folder with that repository's files, or a name that `carjax backbones` lists."
         )
-    if isinstance(cached := hub.try_to_load_from_cache(name, filename), str):
-        return Path(cached)
+    repository, revision = hub_id.groups()
+    for filename in filenames:
+        cached = hub.try_to_load_from_cache(repository, filename, revision=revision)
+        if isinstance(cached, str):
+            return Path(cached)
+    failure = None
+    for filename in filenames:
+        try:
+            return _download(repository, filename, revision)
+        except Exception as error:  # The Hub client lets its HTTP library's own errors through.
+            if getattr(getattr(error, "response", None), "status_code", None) != 404:
+                failure = error
+    if failure is None:
+        raise MissingFile(missing)
+    raise CarjaxError(
+        f"Could not download {' or '.join(filenames)} of {name} from the Hugging Face Hub"
+        f" ({type(failure).__name__}). Check the name and the connection."
+        f" Offline, {offline_advice}."
+    ) from failure
+
+
+def fetch_weights(name: str, offline_advice: str = BACKBONE_ADVICE) -> tuple[Path, ...]:
+    """Fetches the one file of weights, or all of its shards."""
     try:
-        size = hub.get_hf_file_metadata(hub.hf_hub_url(name, filename)).size or 0
-        if size > 1e6:
-            log.info("Downloading %s of %s, once: %.0f MB.", filename, name, size / 1e6)
-        return Path(hub.hf_hub_download(name, filename))
-    except Exception as error:  # The Hub client lets its HTTP library's own errors through.
-        raise CarjaxError(
-            f"Could not download {filename} of {name} from the Hugging Face Hub"
-            f" ({type(error).__name__}). Check the name and the connection."
-            f" Offline, {offline_advice}."
+        path = fetch_any(name, [WEIGHTS_FILE, SHARD_INDEX], offline_advice)
+    except MissingFile as error:
+        raise MissingFile(
+            f"{error} Only safetensors are read. To convert other weights, load the model in its"
+            " own library and save it to a folder."
         ) from error
+    if path.name == WEIGHTS_FILE:
+        return (path,)
+    shards = sorted(set(read_json(path)["weight_map"].values()))
+    return tuple(fetch(name, shard, offline_advice) for shard in shards)
+
+
+def _download(repository: str, filename: str, revision: str | None) -> Path:
+    url = hub.hf_hub_url(repository, filename, revision=revision)
+    if (size := hub.get_hf_file_metadata(url).size or 0) > 1e6:
+        log.info("Downloading %s of %s, once: %.0f MB.", filename, repository, size / 1e6)
+    return Path(hub.hf_hub_download(repository, filename, revision=revision))

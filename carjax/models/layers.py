@@ -20,12 +20,14 @@ class Linear(nn.Module):
 
     features: int
     precision: str
+    use_bias: bool = True
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
-        bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        rows = dense(x.reshape(-1, x.shape[-1]), kernel, self.precision) + bias
+        rows = dense(x.reshape(-1, x.shape[-1]), kernel, self.precision)
+        if self.use_bias:
+            rows += self.param("bias", nn.initializers.zeros, (self.features,))
         return rows.reshape(*x.shape[:-1], self.features)
 
 

@@ -1,7 +1,10 @@
 """Finds a backbone by its name, and loads its weights."""
 
+import difflib
 import functools
 import logging
+import re
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,32 +14,36 @@ from PIL import Image
 
 from carjax.errors import CarjaxError
 from carjax.models.backbone import Backbone, Weights
-from carjax.models.families.dinov2 import Dinov2
-from carjax.models.families.siglip import Siglip
-from carjax.models.hub import WEIGHTS_FILE, fetch
+from carjax.models.families.architecture import Architecture
+from carjax.models.hub import MissingFile, fetch, fetch_any, fetch_weights
 from carjax.models.registry import BACKBONES
 from carjax.models.torch_weights import read_torch_weights
 from carjax.storage import file_stamp, read_json
 
 log = logging.getLogger(__name__)
 
+# Since version 5, transformers nests the image processor's settings in the first of these.
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+# Of the arguments that a timm checkpoint can record, only these leave its features as they are.
+HARMLESS_TIMM_ARGUMENTS = re.compile(r"num_classes|.*drop.*")
+
 
 def load_backbone(name: str, seed: int = 0, pretrained: bool = True) -> tuple[Backbone, Weights]:
-    """Loads a Hub id, a folder laid out like one, a catalog name, or `NAME@FILE.safetensors`."""
+    """Loads a Hub id, `ID@REVISION`, a folder, a listed name, or `NAME@FILE.safetensors`."""
     if is_state_dict(name):
         kind, _, file = name.partition("@")
         path = Path(file).expanduser().resolve()
         if not path.is_file():
             raise CarjaxError(f"There is no file of weights at {path}.")
         backbone = replace(BACKBONES[kind].backbone, name=f"{kind}@{path}")
-        return backbone, _read_weights(backbone, path, file_stamp(path))
+        return backbone, _read_weights(backbone, (path,), file_stamp(path))
     if name in BACKBONES and not (pretrained and has_weights(name)):
         backbone = BACKBONES[name].backbone
     else:
         backbone = _describe(BACKBONES[name].hub_id if name in BACKBONES else name)
     if pretrained and has_weights(name):
-        path = fetch(backbone.name, WEIGHTS_FILE)
-        return backbone, _read_weights(backbone, path, file_stamp(path))
+        files = fetch_weights(backbone.name)
+        return backbone, _read_weights(backbone, files, *map(file_stamp, files))
     reason = "has no published weights" if pretrained else "is not pretrained"
     log.info("The %s backbone %s: it starts from scratch, untrained.", name, reason)
     return backbone, jax.device_get(jax.jit(backbone.initial_weights)(jax.random.key(seed)))
@@ -54,36 +61,81 @@ def has_weights(name: str) -> bool:
 
 
 def _describe(name: Any) -> Backbone:
-    config = read_json(fetch(name, "config.json"))
-    kind = config.get("architecture") or config.get("model_type")
-    transformer = Siglip.from_checkpoint(config) or Dinov2.from_checkpoint(config)
-    if transformer is None and kind not in BACKBONES:
-        raise CarjaxError(f"{name} is a {kind} network, which `carjax backbones` does not list.")
+    """Reads a checkpoint's architecture and preprocessing from its JSON files."""
+    try:
+        config = read_json(fetch(name, "config.json"))
+    except CarjaxError as error:
+        typed = name.partition("@")[0]
+        if (meant := _nearest([typed], _known_names())) in (None, typed):
+            raise
+        raise CarjaxError(f"{error} Did you mean {meant}?") from error
+    kind = config.get("architecture") or config.get("model_type") or "unknown"
+    architecture = _recognize(config)
+    if architecture is None:
+        meant = _nearest([kind, name], filter(has_weights, _known_names())) or "siglip2_base_224"
+        raise CarjaxError(
+            f"{name} is a kind or variant of {kind} network that carjax cannot load. The nearest"
+            f" that it can is {meant}, and `carjax backbones` lists more."
+        )
     folder = Path(name).expanduser()
     name = str(folder.resolve()) if folder.is_dir() else name
-    if transformer is None and "pretrained_cfg" not in config:
-        return replace(BACKBONES[kind].backbone, name=name)
-    architecture = transformer or BACKBONES[kind].backbone.architecture
-    return Backbone(name, architecture, *_input_settings(name, config))
-
-
-def _input_settings(name: str, config: dict[str, Any]) -> tuple[int, Any, Any, str]:
-    """The size, mean, standard deviation and interpolation that the weights were trained with."""
     if timm := config.get("pretrained_cfg"):
-        return (
-            timm["input_size"][-1],
-            tuple(timm["mean"]),
-            tuple(timm["std"]),
-            timm["interpolation"],
-        )
-    processor = read_json(fetch(name, "preprocessor_config.json"))
-    size = (processor.get("crop_size") or processor["size"])["height"]
-    interpolation = Image.Resampling(processor["resample"]).name.lower()
-    return size, tuple(processor["image_mean"]), tuple(processor["image_std"]), interpolation
+        settings = timm["input_size"][-1], tuple(timm["mean"]), tuple(timm["std"])
+        return Backbone(name, architecture, *settings, timm["interpolation"])
+    if kind in BACKBONES and architecture == BACKBONES[kind].backbone.architecture:
+        return replace(BACKBONES[kind].backbone, name=name)
+    return Backbone(name, architecture, *_processor_settings(name))
+
+
+def _recognize(config: dict[str, Any]) -> Architecture | None:
+    """Asks each family, and then looks for a backbone registered under the checkpoint's name."""
+    if not all(map(HARMLESS_TIMM_ARGUMENTS.fullmatch, config.get("model_args") or ())):
+        return None
+    for family in Architecture.families.values():
+        if architecture := family.from_config(config):
+            return architecture
+    entry = BACKBONES.get(config.get("architecture") or config.get("model_type", ""))
+    return entry.backbone.architecture if entry else None
+
+
+def _processor_settings(name: str) -> tuple[int, Any, Any, str]:
+    """The size, mean, standard deviation and interpolation of a model of transformers."""
+    try:
+        processor = read_json(fetch_any(name, PROCESSOR_FILES))
+        processor = processor.get("image_processor", processor)
+        if "size" not in processor:
+            processor = read_json(fetch(name, PROCESSOR_FILES[1]))
+    except MissingFile as error:
+        raise MissingFile(f"{error} Save the model's image processor beside it.") from error
+    size = (processor.get("do_center_crop", True) and processor.get("crop_size")) or processor[
+        "size"
+    ]
+    if isinstance(size, dict):
+        size = size.get("height") or size["shortest_edge"]
+    mean, std = (0.0,) * 3, (1.0,) * 3
+    if processor.get("do_normalize", True):
+        mean, std = tuple(processor["image_mean"]), tuple(processor["image_std"])
+    resampling = Image.Resampling(processor.get("resample", Image.Resampling.BILINEAR))
+    return size, mean, std, resampling.name.lower()
+
+
+def _known_names() -> list[str]:
+    hub_ids = [entry.hub_id for entry in BACKBONES.values() if entry.hub_id]
+    examples = [name for family in Architecture.families.values() for name in family.examples]
+    return [*BACKBONES, *hub_ids, *examples]
+
+
+def _nearest(queries: list[str], names: Iterable[str]) -> str | None:
+    """The name most like the first of `queries` that has any likeness to one."""
+    by_lowercase = {name.lower(): name for name in names}
+    for query in queries:
+        if close := difflib.get_close_matches(query.lower(), by_lowercase, n=1):
+            return by_lowercase[close[0]]
+    return None
 
 
 @functools.lru_cache(maxsize=1)  # A sweep asks for the same weights at every point.
-def _read_weights(backbone: Backbone, path: Path, stamp: str) -> Weights:
+def _read_weights(backbone: Backbone, files: tuple[Path, ...], *stamps: str) -> Weights:
     family = backbone.architecture
-    shapes = backbone.weight_shapes()
-    return read_torch_weights(path, shapes, family.checkpoint_names, family.unused_tensors)
+    names = family.checkpoint_names, family.unused_tensors, family.optional_prefix
+    return read_torch_weights(files, backbone.weight_shapes(), *names)

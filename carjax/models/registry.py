@@ -4,16 +4,19 @@ from dataclasses import dataclass
 from functools import partial
 
 from carjax.models.backbone import Backbone
+from carjax.models.families import clip  # noqa: F401 (importing a family registers it)
 from carjax.models.families.architecture import Architecture
 from carjax.models.families.convnext import ConvNeXt
 from carjax.models.families.densenet import DenseNet
 from carjax.models.families.dinov2 import Dinov2
+from carjax.models.families.efficientnet import EfficientNet, MobileNetV3
 from carjax.models.families.googlenet import GoogLeNet
 from carjax.models.families.inception import InceptionResNetV2, InceptionV4
 from carjax.models.families.mobilenet import MobileNet
 from carjax.models.families.plain import AlexNet, OverFeat, Vgg16
 from carjax.models.families.resnet import ResNet
 from carjax.models.families.siglip import Siglip
+from carjax.models.families.vit import TimmVit
 
 Normalization = tuple[tuple[float, ...], tuple[float, ...]]
 IMAGENET: Normalization = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -48,7 +51,9 @@ def register_backbone(
 def _register_published(
     name: str, architecture: Architecture, hub_id: str, size: int = 224
 ) -> None:
-    centered = isinstance(architecture, Siglip | InceptionV4 | InceptionResNetV2 | MobileNet)
+    centered = isinstance(
+        architecture, Siglip | TimmVit | InceptionV4 | InceptionResNetV2 | MobileNet
+    )
     register_backbone(
         name, architecture, hub_id, "Apache-2.0", size, CENTERED if centered else IMAGENET
     )
@@ -66,6 +71,9 @@ def _register_transformers() -> None:
     for kind, width, depth in (("small", 384, 12), ("base", 768, 12), ("large", 1024, 24)):
         architecture = Dinov2(width, 4, depth, width // 64, image_size=518)
         _register_published(f"dinov2_{kind}", architecture, f"facebook/dinov2-{kind}")
+    for kind, tag in (("tiny", "augreg"), ("small", "augreg"), ("base", "augreg2")):
+        name = f"vit_{kind}_patch16_224"
+        _register_published(name, TimmVit.of_size(kind), f"timm/{name}.{tag}_in21k_ft_in1k")
 
 
 def _register_convnets() -> None:
@@ -93,6 +101,12 @@ def _register_convnets() -> None:
         register_backbone(
             f"mobilenetv1_{percent:03}", MobileNet(percent / 100), normalization=CENTERED
         )
+    for kind, tag in (("large", "ra_in1k"), ("small", "lamb_in1k")):
+        name = f"mobilenetv3_{kind}_100"
+        _register_published(name, MobileNetV3(kind == "large"), f"timm/{name}.{tag}")
+    for n, tag, size in ((0, "ra", 224), (2, "ra", 256), (4, "ra2", 320)):
+        name = f"efficientnet_b{n}"
+        _register_published(name, EfficientNet.of_size(n), f"timm/{name}.{tag}_in1k", size)
     register_backbone("vgg16", Vgg16(), "timm/vgg16.tv_in1k", "BSD-3-Clause")
     register_backbone("googlenet", GoogLeNet(), normalization=CENTERED)
     register_backbone("alexnet", AlexNet())

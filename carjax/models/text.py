@@ -1,4 +1,4 @@
-"""SigLIP's text tower: features for names of cars, in the space of the photos' embeddings."""
+"""A backbone's text tower: features for names of cars, in the space of the photos' embeddings."""
 
 import inspect
 import logging
@@ -6,88 +6,60 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
-from safetensors import safe_open
 
 from carjax.data.pipeline import padded_batches
 from carjax.feature_store import FeatureStore, keys_of
 from carjax.models import layers, precision
 from carjax.models.backbone import Backbone
-from carjax.models.families import siglip, transformer
-from carjax.models.families.siglip import BLOCK_NAMES, Siglip
-from carjax.models.hub import WEIGHTS_FILE, fetch
-from carjax.models.layers import Linear, layer_norm
+from carjax.models.families import text_encoder, transformer
+from carjax.models.families.text_encoder import TextEncoder
+from carjax.models.hub import MissingFile, fetch, fetch_weights
 from carjax.models.network import unit_length
 from carjax.models.pretrained import is_state_dict
 from carjax.models.registry import BACKBONES
-from carjax.models.torch_weights import read_torch_weights
+from carjax.models.torch_weights import open_tensors, read_torch_weights
 from carjax.progress import progress_bar
 from carjax.storage import file_stamp, fingerprint, read_json
 
 log = logging.getLogger(__name__)
 
-TOKENS = 64
 BATCH_SIZE = 16
-VOCABULARY = "text_model.embeddings.token_embedding.weight"
-CHECKPOINT_NAMES = (
-    *BLOCK_NAMES,
-    (r"^positions", "embeddings.position_embedding.weight"),
-    (r"^", "text_model."),
-)
-
-
-class Encoder(nn.Module):
-    """Takes tokens already looked up, since the vocabulary is most of the tower's weights."""
-
-    config: Siglip
-    features: int
-    precision: str
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x += self.param("positions", nn.initializers.zeros, x.shape[1:])
-        for name, block in self.config.blocks(self.precision).items():
-            x = block.copy(name=name)(x, False)
-        x = layer_norm(self.config.layer_norm_eps, "final_layer_norm")(x[:, -1])
-        return unit_length(Linear(self.features, self.precision, name="head")(x))
 
 
 @dataclass(frozen=True)
 class TextTower:
-    name: str
-    path: Path
-    encoder: Encoder
+    weight_files: tuple[Path, ...]
+    tokenizer_file: Path
+    encoder: TextEncoder
     logit_scale: float
 
     @classmethod
     def of(cls, backbone: Backbone) -> "TextTower | None":
         """The text tower of the backbone's checkpoint, or None if it has none."""
-        name, vision = backbone.name, backbone.architecture
-        if not isinstance(vision, Siglip) or name in BACKBONES:
+        kind = backbone.architecture.text_encoder
+        if kind is None or backbone.name in BACKBONES:  # A listed name here is untrained.
             return None
+        try:
+            return cls._load(backbone.name, kind, precision.float_dtype(backbone.precision))
+        except MissingFile as error:
+            log.warning("%s It is used without a text tower.", error)
+            return None
+
+    @classmethod
+    def _load(cls, name: str, kind: type[TextEncoder], dtype: str) -> "TextTower":
         if is_state_dict(name):
-            _warn_of_missing(name, "config.json or tokenizer.json")
-            return None
-        text = read_json(fetch(name, "config.json")).get("text_config")
-        folder = Path(name)
-        if text is None:
-            _warn_of_missing(name, "text_config")
-            return None
-        if folder.is_dir() and not (folder / "tokenizer.json").exists():
-            _warn_of_missing(name, "tokenizer.json")
-            return None
-        path = fetch(name, WEIGHTS_FILE)
-        with safe_open(path, "numpy") as file:
-            if VOCABULARY not in file.keys():  # noqa: SIM118
-                _warn_of_missing(name, "text weights")
-                return None
-            logit_scale = float(np.exp(file.get_tensor("logit_scale").item()))
-        dtype = precision.float_dtype(backbone.precision)
-        encoder = Encoder(Siglip.with_fields_of(text), vision.hidden_size, dtype)
-        return cls(name, path, encoder, logit_scale)
+            raise MissingFile(f"{name} has no config.json or tokenizer.json.")
+        files = fetch_weights(name)
+        with open_tensors(files) as opened:
+            if kind.vocabulary not in opened:
+                raise MissingFile(f"{name} has only the image tower's weights.")
+            logit_scale = float(np.exp(opened["logit_scale"].get_tensor("logit_scale").item()))
+        encoder = kind.from_config(read_json(fetch(name, "config.json")), dtype)
+        return cls(files, fetch(name, "tokenizer.json"), encoder, logit_scale)
 
     def classifier(self, prompts: Sequence[str | None]) -> np.ndarray:
         """A kernel from embeddings to zero-shot logits. An output with no prompt stays at zero."""
@@ -100,11 +72,11 @@ class TextTower:
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """Unit-length features, each computed once and then cached."""
         distinct, inverse = np.unique([text.lower() for text in texts], return_inverse=True)
-        modules = siglip, transformer, layers, precision, sys.modules[__name__]
-        code = list(map(inspect.getsource, modules))
-        store = FeatureStore(
-            fingerprint(str(self.path), file_stamp(self.path), self.encoder.precision, code)
-        )
+        modules = text_encoder, transformer, layers, precision, sys.modules[__name__]
+        family = sys.modules[type(self.encoder).__module__]
+        code = list(map(inspect.getsource, (family, *modules)))
+        files = [(str(f), file_stamp(f)) for f in (*self.weight_files, self.tokenizer_file)]
+        store = FeatureStore(fingerprint(files, repr(self.encoder), code))
         features = store.gather(
             keys_of(distinct.tolist()),
             (self.encoder.features,),
@@ -113,30 +85,36 @@ class TextTower:
         return features[inverse]
 
     def _compute(self, texts: list[str]) -> Iterator[np.ndarray]:
-        tokens = self._tokenize(texts)
+        encoder = self.encoder
+        tokens, counts = self._tokenize(texts)
         used, tokens = np.unique(tokens, return_inverse=True)
-        with safe_open(self.path, "numpy") as file:
-            table = file.get_slice(VOCABULARY)
+        with open_tensors(self.weight_files) as opened:
+            table = opened[encoder.vocabulary].get_slice(encoder.vocabulary)
             vectors = np.concatenate([table[n : n + 1] for n in used.tolist()], dtype=np.float32)
-        shapes = jax.eval_shape(self.encoder.init, jax.random.key(0), vectors[tokens[:1]])
-        unused = rf"vision_model\..*|logit_.*|{VOCABULARY}"
-        weights = jax.device_put(read_torch_weights(self.path, shapes, CHECKPOINT_NAMES, unused))
-        encode = jax.jit(self.encoder.apply)
+        shapes = jax.eval_shape(encoder.init, jax.random.key(0), vectors[tokens[:1]], counts[:1])
+        unused = f"{encoder.unused_tensors}|{encoder.vocabulary}"
+        weights = read_torch_weights(self.weight_files, shapes, encoder.checkpoint_names, unused)
+        weights = jax.device_put(weights)
+
+        @jax.jit
+        def encode(weights: Any, x: jax.Array, counts: jax.Array) -> jax.Array:
+            features: Any = encoder.apply(weights, x, counts)
+            return unit_length(features)
+
         with progress_bar("Embedding names, once", len(texts), "name") as bar:
             for rows, real in zip(*padded_batches(len(texts), BATCH_SIZE), strict=True):
-                yield np.asarray(encode(weights, vectors[tokens[rows]]))
+                yield np.asarray(encode(weights, vectors[tokens[rows]], counts[rows]))
                 bar.update(int(real.sum()))
 
-    def _tokenize(self, texts: list[str]) -> np.ndarray:
+    def _tokenize(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The padded token ids, `[texts, length]`, and each text's count before the padding."""
         from tokenizers import Tokenizer
 
-        tokenizer = Tokenizer.from_file(str(fetch(self.name, "tokenizer.json")))
-        tokenizer.enable_truncation(TOKENS)
-        # SigLIP 2 pads with its own token, and the first SigLIP with its end token.
-        padding = tokenizer.token_to_id("<pad>" if tokenizer.token_to_id("<eos>") else "</s>")
-        tokenizer.enable_padding(length=TOKENS, pad_id=padding)
-        return np.array([encoding.ids for encoding in tokenizer.encode_batch(texts)])
-
-
-def _warn_of_missing(name: str, missing: str) -> None:
-    log.warning("%s has no %s, so it is used without its text tower.", name, missing)
+        tokenizer = Tokenizer.from_file(str(self.tokenizer_file))
+        tokenizer.enable_truncation(self.encoder.length)
+        tokenizer.enable_padding(
+            length=self.encoder.length, pad_id=self.encoder.padding_id(tokenizer)
+        )
+        encodings = tokenizer.encode_batch(texts)
+        counts = [sum(encoding.attention_mask) for encoding in encodings]
+        return np.array([encoding.ids for encoding in encodings]), np.array(counts)

@@ -1,7 +1,9 @@
 """Reads a PyTorch checkpoint in the safetensors format into Flax variables, strictly."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,36 +16,57 @@ from carjax.errors import CarjaxError
 LEAF_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 KERNEL_AXES = {2: (1, 0), 4: (2, 3, 1, 0)}
 COLLECTIONS = ("params", "batch_stats")
+# Counters and indices that PyTorch saves with the weights.
+BUFFERS = r".*\.(num_batches_tracked|position_ids)"
 
 
 def read_torch_weights(
-    path: Path, shapes: dict[str, Any], renames: Sequence[tuple[str, str]], unused: str
+    files: Path | Sequence[Path],
+    shapes: dict[str, Any],
+    renames: Sequence[tuple[str, str]],
+    unused: str,
+    optional_prefix: str = "",
 ) -> dict[str, Any]:
     """Reads an array for each leaf of `shapes`. Refuses a missing, extra or misshapen tensor.
 
-    `renames` and `unused` are an `Architecture`'s `checkpoint_names` and `unused_tensors`.
+    `files` is one file or its shards. The other arguments are as in `Architecture`.
     """
+    files = [files] if isinstance(files, Path) else files
     weights = flatten_dict(shapes, keep_empty_nodes=True)
-    names = {
-        key: checkpoint_name(key, renames)
+    sources = {
+        key: _split_part(checkpoint_name(key, renames))
         for key, shape in weights.items()
         if shape is not empty_node
     }
-    ignored = re.compile(rf"{unused}|.*\.num_batches_tracked")
-    try:
-        with safe_open(path, "numpy") as file:
-            stored = {name for name in file.keys() if not ignored.fullmatch(name)}  # noqa: SIM118
-            _require_same_tensors(path, stored, set(names.values()))
-            for key, name in names.items():
-                tensor = file.get_tensor(name)
-                if key[-1] == "kernel":
-                    tensor = tensor.transpose(KERNEL_AXES.get(tensor.ndim))
-                if tensor.shape != weights[key].shape:
-                    raise CarjaxError(f"{name} in {path} has another shape than the network's.")
-                weights[key] = np.ascontiguousarray(tensor, np.float32)
-    except SafetensorError as error:
-        raise CarjaxError(f"{path} is damaged ({error}). Download it again.") from error
+    part_counts = Counter(name for name, _ in sources.values())
+    with open_tensors(files) as opened:
+        stored = {name.removeprefix(optional_prefix): name for name in opened}
+        used = {name for name in stored if not re.fullmatch(f"{unused}|{BUFFERS}", name)}
+        _require_same_tensors(files[0], used, set(part_counts))
+        for key, (name, part) in sources.items():
+            tensor = opened[stored[name]].get_tensor(stored[name])
+            if part is not None:
+                tensor = np.array_split(tensor, part_counts[name])[part]
+            if key[-1] == "kernel":
+                tensor = tensor.transpose(KERNEL_AXES.get(tensor.ndim))
+            if tensor.shape != weights[key].shape:
+                raise CarjaxError(f"{name} in {files[0]} has another shape than the network's.")
+            weights[key] = np.ascontiguousarray(tensor, np.float32)
     return unflatten_dict(weights)
+
+
+@contextmanager
+def open_tensors(files: Sequence[Path]) -> Iterator[dict[str, Any]]:
+    """Yields the open file that holds each tensor, by the tensor's name."""
+    with ExitStack() as stack:
+        opened: dict[str, Any] = {}
+        for path in files:
+            try:
+                file = stack.enter_context(safe_open(path, "numpy"))
+            except SafetensorError as error:
+                raise CarjaxError(f"{path} is damaged ({error}). Download it again.") from error
+            opened |= dict.fromkeys(file.keys(), file)
+        yield opened
 
 
 def checkpoint_name(key: tuple[str, ...], renames: Sequence[tuple[str, str]]) -> str:
@@ -53,6 +76,12 @@ def checkpoint_name(key: tuple[str, ...], renames: Sequence[tuple[str, str]]) ->
     for pattern, replacement in renames:
         name = re.sub(pattern, replacement, name)
     return name
+
+
+def _split_part(name: str) -> tuple[str, int | None]:
+    """Reads `qkv.weight[1]` as part 1 of the tensor `qkv.weight`."""
+    match = re.fullmatch(r"(.*)\[(\d+)\]", name)
+    return (match[1], int(match[2])) if match else (name, None)
 
 
 def _require_same_tensors(path: Path, stored: set[str], wanted: set[str]) -> None:

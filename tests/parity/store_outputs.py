@@ -28,6 +28,7 @@ IMAGENET = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
 TOWER = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 MLP = {"intermediate_size": 24}
 PATCHES = {"image_size": 24, "patch_size": 8}
+SQUARE = {"height": 24, "width": 24}
 TEXT = {"vocab_size": len(seeded.WORDS), "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 1}
 
 
@@ -55,13 +56,15 @@ def folder_case(model, processor, outputs, size, gain=1):
         model.save_pretrained(folder)
         if processor:
             processor.save_pretrained(folder)
-        files = {file.name: json.loads(file.read_text()) for file in folder.glob("*config.json")}
+        saved = [*folder.glob("config.json"), *folder.glob("*processor_config.json")]
+        files = {file.name: json.loads(file.read_text()) for file in saved}
         weights = folder / "model.safetensors"
         shapes = {name: list(tensor.shape) for name, tensor in load_file(weights).items()}
         save_file(seeded.tensors(shapes, gain), weights, {"format": "pt"})
         model = type(model).from_pretrained(folder).eval()
         inputs = normalized(size)
         if processor:
+            processor = getattr(processor, "image_processor", processor)
             options = {"do_resize": False, "do_center_crop": False, "return_tensors": "pt"}
             inputs = processor(images=list(seeded.pixels(size)), **options)["pixel_values"]
         checkpoint = {"shapes": shapes, "gain": gain, "size": size, "files": files}
@@ -92,13 +95,56 @@ def siglip():
     config = transformers.SiglipConfig(
         vision_config=TOWER | MLP | PATCHES, text_config=TOWER | MLP | TEXT
     )
-    processor = transformers.SiglipImageProcessor(size={"height": 24, "width": 24})
+    processor = transformers.SiglipImageProcessor(size=SQUARE)
     return folder_case(transformers.SiglipModel(config), processor, both_towers, 33)
+
+
+def siglip_vision():
+    model = transformers.SiglipVisionModel(
+        transformers.SiglipVisionConfig(**TOWER, **MLP, **PATCHES)
+    )
+    return folder_case(model, transformers.SiglipImageProcessor(size=SQUARE), pooled, 24)
+
+
+def clip():
+    config = transformers.CLIPConfig(
+        vision_config=TOWER | MLP | PATCHES, text_config=TOWER | MLP | TEXT, projection_dim=12
+    )
+    processor = transformers.CLIPProcessor(
+        transformers.CLIPImageProcessor(crop_size=SQUARE), tokenizer()
+    )
+    return folder_case(transformers.CLIPModel(config), processor, both_towers, 33)
+
+
+def clip_vision():
+    config = transformers.CLIPVisionConfig(**TOWER, **MLP, **PATCHES, hidden_act="gelu")
+    processor = transformers.CLIPImageProcessor(crop_size=SQUARE)
+    return folder_case(transformers.CLIPVisionModel(config), processor, pooled, 24)
+
+
+def vit():
+    def class_token(model, inputs):
+        tokens = model.vit(inputs, interpolate_pos_encoding=True).last_hidden_state
+        return {"features": tokens[:, 0]}
+
+    model = transformers.ViTForImageClassification(
+        transformers.ViTConfig(**TOWER, **MLP, **PATCHES)
+    )
+    return folder_case(model, transformers.ViTImageProcessor(size=SQUARE), class_token, 33)
+
+
+def transformers_resnet():
+    def mean(model, inputs):
+        return {"features": model.resnet(inputs).pooler_output.flatten(1)}
+
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[16, 32], depths=[2, 1])
+    model = transformers.ResNetForImageClassification(config)
+    return folder_case(model, transformers.ConvNextImageProcessor(), mean, 37, HE)
 
 
 def dinov2():
     model = transformers.Dinov2Model(transformers.Dinov2Config(**TOWER, **PATCHES))
-    processor = transformers.BitImageProcessor(crop_size={"height": 24, "width": 24})
+    processor = transformers.BitImageProcessor(crop_size=SQUARE)
     return folder_case(model, processor, pooled, 33)
 
 
@@ -178,7 +224,37 @@ CASES = {
         partial(timm.models.efficientnet._gen_mobilenet_v1, "mobilenetv1_100", 0.25),
         37,
     ),
+    "efficientnet": partial(
+        state_dict_case,
+        partial(
+            timm.models.efficientnet._gen_efficientnet,
+            "tf_efficientnet_b0",
+            0.3,
+            0.3,
+            bn_eps=1e-3,
+            pad_type="same",
+        ),
+        38,
+        gain=1.7,  # Its gates and SiLU shrink the signal more than ReLU does.
+    ),
+    "mobilenetv3": timm_case("mobilenetv3_small_050", 37),
+    "timm_vit": timm_case(
+        "vit_tiny_patch16_224",
+        32,
+        1,
+        img_size=24,
+        patch_size=8,
+        embed_dim=16,
+        depth=2,
+        num_heads=2,
+        dynamic_img_size=True,
+    ),
+    "transformers_resnet": transformers_resnet,
+    "vit": vit,
+    "clip": clip,
+    "clip_vision": clip_vision,
     "siglip": siglip,
+    "siglip_vision": siglip_vision,
     "dinov2": dinov2,
     "detr": detr,
 }

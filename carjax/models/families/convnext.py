@@ -62,7 +62,7 @@ class Block(nn.Module):
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         width = x.shape[-1]
         y = Conv(width, 7, self.precision, use_bias=True, depthwise=True, name="conv_dw")(x)
-        y = Mlp(4 * width, False, self.precision, name="mlp")(layer_norm(EPSILON, "norm")(y))
+        y = Mlp(4 * width, "gelu", self.precision, name="mlp")(layer_norm(EPSILON, "norm")(y))
         return x + y * self.param("gamma", nn.initializers.constant(1e-6), (width,))
 
 

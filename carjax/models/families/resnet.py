@@ -1,7 +1,8 @@
-"""ResNets (He et al. 2015), as timm and torchvision lay them out."""
+"""ResNets (He et al. 2015), as timm, torchvision and transformers lay them out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import flax.linen as nn
 import jax
@@ -20,7 +21,10 @@ class ResNet(Architecture):
     width: int = 64
 
     unused_tensors = r"fc\..*"
-    checkpoint_names = ((r"stem\.", ""), (r"(layer\d)_", r"\1."))
+    checkpoint_names: ClassVar[tuple[tuple[str, str], ...]] = (
+        (r"stem\.", ""),
+        (r"(layer\d)_", r"\1."),
+    )
 
     @property
     def bfloat16_gains_on_cpu(self) -> bool:  # type: ignore[override]
@@ -35,6 +39,35 @@ class ResNet(Architecture):
             for n in range(depth)
         }
         return {"stem": Stem(self.width, precision), **blocks, "pool": Weightless(mean_pool)}
+
+
+@dataclass(frozen=True)
+class TransformersResNet(ResNet):
+    """The same network under the names of transformers, which counts from 0."""
+
+    examples = ("microsoft/resnet-50",)
+    optional_prefix = "resnet."
+    unused_tensors = r"classifier\..*"
+    checkpoint_names = (
+        (r"^stem\.conv1", "embedder.embedder.convolution"),
+        (r"^stem\.bn1", "embedder.embedder.normalization"),
+        *((rf"^layer{n + 1}_", f"encoder.stages.{n}.layers.") for n in range(4)),
+        *((rf"\.conv{n + 1}", f".layer.{n}.convolution") for n in range(3)),
+        *((rf"\.bn{n + 1}", f".layer.{n}.normalization") for n in range(3)),
+        (r"\.downsample\.0", ".shortcut.convolution"),
+        (r"\.downsample\.1", ".shortcut.normalization"),
+    )
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self | None:
+        if config.get("model_type") != "resnet" or config.get("hidden_act", "relu") != "relu":
+            return None
+        # These move a stride, which no tensor's shape would show.
+        if config.get("downsample_in_first_stage") or config.get("downsample_in_bottleneck"):
+            return None
+        bottleneck = config.get("layer_type", "bottleneck") == "bottleneck"
+        depths = tuple(config.get("depths", (3, 4, 6, 3)))
+        return cls(depths, bottleneck, config.get("embedding_size", 64))
 
 
 class Stem(nn.Module):

@@ -1,7 +1,7 @@
-"""The image tower of SigLIP and SigLIP 2 (Zhai et al. 2023, Tschannen et al. 2025)."""
+"""The two towers of SigLIP and SigLIP 2 (Zhai et al. 2023, Tschannen et al. 2025)."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -10,70 +10,76 @@ import jax
 import jax.numpy as jnp
 
 from carjax.models.families.architecture import Architecture
-from carjax.models.families.transformer import Block, Mlp, Patches, resize_positions
+from carjax.models.families.text_encoder import TextEncoder
+from carjax.models.families.transformer import (
+    ENCODER_NAMES,
+    Mlp,
+    Patches,
+    Transformer,
+    from_fields,
+    resize_positions,
+)
 from carjax.models.layers import Linear, layer_norm
 from carjax.models.precision import HIGHEST
 
 SECOND_VOCABULARY = 256_000
-BLOCK_NAMES = (
-    (r"^block_(\d+)\.(q|k|v|out)(uery|ey|alue)?\.", r"encoder.layers.\1.self_attn.\2_proj."),
-    (r"^block_(\d+)\.norm", r"encoder.layers.\1.layer_norm"),
-    (r"^block_(\d+)", r"encoder.layers.\1"),
-)
+ACTIVATION = "gelu_pytorch_tanh"
+
+
+class SiglipText(TextEncoder):
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], precision: str) -> Self:
+        text = config.get("text_config") or {}
+        return cls(
+            from_fields(Transformer, text),
+            activation=text.get("hidden_act", ACTIVATION),
+            length=text.get("max_position_embeddings", 64),
+            features=from_fields(Transformer, config.get("vision_config") or {}).hidden_size,
+            precision=precision,
+        )
+
+    @staticmethod
+    def padding_id(tokenizer: Any) -> int:
+        """SigLIP 2 pads with its own token, and the first SigLIP with its end token."""
+        return tokenizer.token_to_id("<pad>" if tokenizer.token_to_id("<eos>") else "</s>")
 
 
 @dataclass(frozen=True)
-class Siglip(Architecture):
+class Siglip(Transformer, Architecture):
     """The fields have the names and defaults of the checkpoint's `vision_config`."""
 
-    hidden_size: int = 768
-    intermediate_size: int = 3072
-    num_hidden_layers: int = 12
-    num_attention_heads: int = 12
-    image_size: int = 224
-    patch_size: int = 16
-    layer_norm_eps: float = 1e-6
     second_generation: bool = False  # SigLIP 2, which differs only in its weights.
 
     tuning_rate = 0.02
     bfloat16_gains_on_cpu = True
-    unused_tensors = r"text_model\..*|logit_(scale|bias)"
+    text_encoder = SiglipText
+    optional_prefix = "vision_model."
+    unused_tensors = r"(text_model|classifier)\..*|logit_(scale|bias)"
     checkpoint_names = (
         (r"^stem\.patches", "embeddings.patch_embedding"),
         (r"^stem\.positions", "embeddings.position_embedding.weight"),
-        *BLOCK_NAMES,
+        *ENCODER_NAMES,
         (r"^pool\.post_layernorm", "post_layernorm"),
         (r"^pool\.(in_proj|out_proj)", r"head.attention.\1"),
         (r"^pool", "head"),
-        (r"^", "vision_model."),
     )
 
     @classmethod
-    def from_checkpoint(cls, config: Mapping[str, Any]) -> Self | None:
+    def from_config(cls, config: Mapping[str, Any]) -> Self | None:
+        if config.get("model_type") not in ("siglip", "siglip_vision_model"):
+            return None
         vision = config.get("vision_config", config)
-        is_siglip = config.get("model_type") in ("siglip", "siglip_vision_model")
-        if not is_siglip or vision.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
+        if vision.get("hidden_act", ACTIVATION) != ACTIVATION:
             return None
         vocabulary = config.get("text_config", {}).get("vocab_size")
-        return cls.with_fields_of({**vision, "second_generation": vocabulary == SECOND_VOCABULARY})
-
-    @classmethod
-    def with_fields_of(cls, tower: Mapping[str, Any]) -> Self:
-        return cls(**{f.name: tower.get(f.name, f.default) for f in fields(cls)})
+        return from_fields(cls, {**vision, "second_generation": vocabulary == SECOND_VOCABULARY})
 
     def tolerates_int8(self, image_size: int) -> bool:
         return self == Siglip(second_generation=True) and image_size == self.image_size
 
-    def blocks(self, precision: str) -> dict[str, nn.Module]:
-        heads, hidden = self.num_attention_heads, self.intermediate_size
-        return {
-            f"block_{n}": Block(heads, hidden, self.layer_norm_eps, precision, tanh_gelu=True)
-            for n in range(self.num_hidden_layers)
-        }
-
     def stages(self, precision: str) -> dict[str, nn.Module]:
-        pool = AttentionPool(self, precision)
-        return {"stem": Stem(self, precision), **self.blocks(precision), "pool": pool}
+        blocks = self.blocks(precision, ACTIVATION)
+        return {"stem": Stem(self, precision), **blocks, "pool": AttentionPool(self, precision)}
 
 
 class Stem(nn.Module):
@@ -106,7 +112,7 @@ class AttentionPool(nn.Module):
             probe[0, 0], tokens, weights, biases, config.num_attention_heads
         )
         pooled = Linear(width, self.precision, name="out_proj")(attended)
-        mlp = Mlp(config.intermediate_size, True, self.precision, name="mlp")
+        mlp = Mlp(config.intermediate_size, ACTIVATION, self.precision, name="mlp")
         return pooled + mlp(layer_norm(config.layer_norm_eps, "layernorm")(pooled))
 
 
