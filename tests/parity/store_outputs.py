@@ -223,6 +223,7 @@ CASES = {
         state_dict_case,
         partial(timm.models.efficientnet._gen_mobilenet_v1, "mobilenetv1_100", 0.25),
         37,
+        gain=1.8,  # So that ReLU6 clips.
     ),
     "efficientnet": partial(
         state_dict_case,
