@@ -158,8 +158,15 @@ def test_a_missing_file_is_named_with_the_fix(folder, file, message):
     ],
 )
 def test_timm_names_are_recognized(tmp_path, name, architecture):
-    config = {"architecture": name, "pretrained_cfg": TIMM, "model_args": {"drop_path_rate": 0.1}}
+    arguments = {"drop_path_rate": 0.1, "global_pool": "token" if "patch" in name else "avg"}
+    config = {"architecture": name, "pretrained_cfg": TIMM, "model_args": arguments}
     assert _describe(write_json(tmp_path, config=config)).architecture == architecture
+
+
+def test_a_timm_vit_tuned_at_another_size_has_that_many_positions(tmp_path):
+    config = {"architecture": "vit_tiny_patch16_224", "model_args": {"img_size": [32, 32]}}
+    backbone = _describe(write_json(tmp_path, config=config | {"pretrained_cfg": TIMM}))
+    assert backbone.architecture.image_size == backbone.image_size == 32
 
 
 def test_a_family_of_the_users_says_how_it_is_recognized(folder, monkeypatch):
@@ -185,6 +192,7 @@ def test_a_family_of_the_users_says_how_it_is_recognized(folder, monkeypatch):
         ({"architecture": "vit_base_patch16_clip_224"}, "vit_base_patch16_224"),
         ({"architecture": "mobilenetv2_050"}, r"mobilenetv\w+_100"),
         ({"architecture": "resnet50", "model_args": {"act_layer": "silu"}}, "resnet50"),
+        ({"architecture": "resnet18", "model_args": {"global_pool": "max"}}, "resnet18"),
         ({"model_type": "resnet", "downsample_in_bottleneck": True}, "resnet"),
         ({"model_type": "convnext"}, "convnext_"),
         ({"model_type": "swin"}, "siglip2_base_224"),
@@ -201,6 +209,8 @@ def test_an_unknown_network_is_refused_with_the_nearest_that_loads(tmp_path, con
         ("resnet_50", "resnet50"),
         ("ResNet18@weights.safetensors", "resnet18"),
         ("google/vit-base-patch16-244", "google/vit-base-patch16-224"),
+        ("clip", "laion/CLIP-ViT-B-32-laion2B-s34B-b79K"),
+        ("someone/clip-vit-base-patch32", None),
         ("facebook/dinov2-small@no-such-tag", None),
     ],
 )

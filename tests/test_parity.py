@@ -47,12 +47,12 @@ def assert_same_features(torch, photos, name, peer, sizes):
         assert np.linalg.norm(theirs[0] - theirs[1]) > 0.02 * np.linalg.norm(theirs[0])
 
 
-def fit_batch_statistics(torch, photos, peer):
+def fit_batch_statistics(torch, photos, peer, mean=0.5, std=0.25):
     for layer in peer.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1
-    seen = np.stack([Image.open(photo).resize((128, 128)) for photo in photos[::190]]) / 64 - 2
-    peer.train()(torch.tensor(seen).float().permute(0, 3, 1, 2))
+    seen = np.stack([Image.open(photo).resize((128, 128)) for photo in photos])
+    peer.train()(torch.tensor((seen / 255 - mean) / std).float().permute(0, 3, 1, 2))
     peer.eval()
 
 
@@ -117,7 +117,7 @@ def test_random_weights_with_real_batch_statistics(torch, photos, tmp_path, name
             layer.weight.uniform_(0.2, 0.6), layer.bias.normal_(0.1, 0.1)
         elif isinstance(layer, torch.nn.Conv2d | torch.nn.Linear):
             torch.nn.init.kaiming_normal_(layer.weight)
-    fit_batch_statistics(torch, photos, peer)
+    fit_batch_statistics(torch, photos[::190], peer)
     save_file(peer.state_dict(), tmp_path / "weights.safetensors")
     if name == "alexnet":
         peer.classifier[6] = torch.nn.Identity()
@@ -176,7 +176,7 @@ def test_the_published_vit_of_timm(torch, photos):
     import timm
 
     name = "timm/vit_small_patch16_224.augreg_in21k_ft_in1k"
-    peer = timm.create_model(name, pretrained=True, num_classes=0, dynamic_img_size=True).eval()
+    peer = timm.create_model(f"hf-hub:{name}", True, num_classes=0, dynamic_img_size=True).eval()
     assert_same_features(torch, photos, name, peer, (224, 160, 288))
 
 
@@ -204,9 +204,11 @@ def test_other_sizes_from_timm_on_seeded_weights(torch, photos, tmp_path, name):
     peer = timm.create_model(name, num_classes=0)
     for key, tensor in peer.state_dict().items():
         tensor.copy_(torch.tensor(seeded.tensor(key, tensor.shape, 1)))
-    fit_batch_statistics(torch, photos, peer)
+    # These include the photos compared. On others, the deepest blow up, even in PyTorch.
+    settings = peer.pretrained_cfg
+    fit_batch_statistics(torch, photos[:400:133], peer, settings["mean"], settings["std"])
     save_for_hf(peer, tmp_path, safe_serialization=True)
-    assert_same_features(torch, photos, str(tmp_path), peer, (98,))
+    assert_same_features(torch, photos, str(tmp_path), peer, (128,))
 
 
 def test_clip_at_full_size_from_shards(torch, photos, tmp_path):

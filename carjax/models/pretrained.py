@@ -24,8 +24,10 @@ log = logging.getLogger(__name__)
 
 # Since version 5, transformers nests the image processor's settings in the first of these.
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
-# Of the arguments that a timm checkpoint can record, only these leave its features as they are.
-HARMLESS_TIMM_ARGUMENTS = re.compile(r"num_classes|.*drop.*")
+# Of the `argument=value` pairs that a timm checkpoint can record, these keep the standard network.
+STANDARD_TIMM_ARGUMENTS = re.compile(
+    r"(num_classes|in_chans|bn_momentum|\w*img_size|\w*drop\w*)=.*|global_pool=(avg|token|)"
+)
 
 
 def load_backbone(name: str, seed: int = 0, pretrained: bool = True) -> tuple[Backbone, Weights]:
@@ -66,16 +68,20 @@ def _describe(name: Any) -> Backbone:
         config = read_json(fetch(name, "config.json"))
     except CarjaxError as error:
         typed = name.partition("@")[0]
-        if (meant := _nearest([typed], _known_names())) in (None, typed):
+        # Hub ids have much in common, so only a very similar one suggests a typing mistake.
+        meant = _nearest([typed], _known_names(), similarity=0.85 if "/" in typed else 0.6)
+        if meant in (None, typed):
             raise
         raise CarjaxError(f"{error} Did you mean {meant}?") from error
     kind = config.get("architecture") or config.get("model_type") or "unknown"
-    architecture = _recognize(config)
-    if architecture is None:
+    arguments = [f"{key}={value}" for key, value in (config.get("model_args") or {}).items()]
+    changes = [pair for pair in arguments if not STANDARD_TIMM_ARGUMENTS.fullmatch(pair)]
+    if changes or (architecture := _recognize(config)) is None:
+        variant = f" ({', '.join(changes)})" if changes else ""
         meant = _nearest([kind, name], filter(has_weights, _known_names())) or "siglip2_base_224"
         raise CarjaxError(
-            f"{name} is a kind or variant of {kind} network that carjax cannot load. The nearest"
-            f" that it can is {meant}, and `carjax backbones` lists more."
+            f"{name} is a kind or variant of {kind} network{variant} that carjax cannot load. The"
+            f" nearest that it can is {meant}, and `carjax backbones` lists more."
         )
     folder = Path(name).expanduser()
     name = str(folder.resolve()) if folder.is_dir() else name
@@ -89,8 +95,6 @@ def _describe(name: Any) -> Backbone:
 
 def _recognize(config: dict[str, Any]) -> Architecture | None:
     """Asks each family, and then looks for a backbone registered under the checkpoint's name."""
-    if not all(map(HARMLESS_TIMM_ARGUMENTS.fullmatch, config.get("model_args") or ())):
-        return None
     for family in Architecture.families.values():
         if architecture := family.from_config(config):
             return architecture
@@ -125,11 +129,12 @@ def _known_names() -> list[str]:
     return [*BACKBONES, *hub_ids, *examples]
 
 
-def _nearest(queries: list[str], names: Iterable[str]) -> str | None:
-    """The name most like the first of `queries` that has any likeness to one."""
+def _nearest(queries: list[str], names: Iterable[str], similarity: float = 0.6) -> str | None:
+    """Tries each query in turn, for the most similar name or else one that contains it."""
     by_lowercase = {name.lower(): name for name in names}
-    for query in queries:
-        if close := difflib.get_close_matches(query.lower(), by_lowercase, n=1):
+    for query in map(str.lower, queries):
+        close = difflib.get_close_matches(query, by_lowercase, 1, similarity)
+        if close := close or [name for name in by_lowercase if query in name]:
             return by_lowercase[close[0]]
     return None
 

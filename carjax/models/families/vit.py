@@ -85,7 +85,8 @@ class TimmVit(Vit):
         pattern = r"(?:vit|deit)_(tiny|small|base|large)_patch(\d+)_(\d+)"
         if not (match := re.fullmatch(pattern, config.get("architecture", ""))):
             return None
-        return cls.of_size(match[1], patch_size=int(match[2]), image_size=int(match[3]))
+        size = (config.get("model_args") or {}).get("img_size", int(match[3]))
+        return cls.of_size(match[1], int(match[2]), size if isinstance(size, int) else size[0])
 
     @classmethod
     def of_size(cls, size: str, patch_size: int = 16, image_size: int = 224) -> Self:
