@@ -13,13 +13,15 @@ import polars as pl
 import carjax
 from benchmarks.processes import timed
 from carjax.config import override
-from carjax.data.loading import listed_dataset
+from carjax.data.loading import load_dataset
 
 EVERY = (4, 1)
 
 
 def distinct_copy(root: Path, copy: Path) -> list[str]:
-    dataset = listed_dataset(override(carjax.load_config("compcars"), {"data.root": root}).data)
+    dataset = load_dataset(
+        override(carjax.load_config("compcars"), {"data.root": root}).data, False
+    )
     copy.mkdir()
     for folder in ("label", "misc", "train_test_split"):
         (copy / folder).symlink_to(dataset.root / folder)

@@ -17,14 +17,13 @@ from carjax.config import override
 from carjax.data.loading import load_dataset
 from carjax.data.splits import class_numbers
 from carjax.data.table import TRAIN
-from carjax.devices import Devices
-from carjax.evaluators.loop import Passes
-from carjax.evaluators.verification_plan import Verification, verification_metrics
-from carjax.models.network import unit_length
+from carjax.evaluators.verification_plan import Plan
+from carjax.experiment import Experiment
+from carjax.models.features import cached_features
+from carjax.models.network import Network, unit_length
 from carjax.models.pretrained import load_backbone
 from carjax.models.scaler import Scaler
 from carjax.progress import show_progress
-from carjax.training.feature_cache import cached_features
 
 MOST_COST = 0.002
 FOLDS = StratifiedKFold(5, shuffle=True, random_state=0)
@@ -43,18 +42,22 @@ def classification_error(embeddings: np.ndarray, classes: np.ndarray, prior: flo
 def errors(config: ConfigDict, precision: str) -> dict[str, float]:
     dataset = load_dataset(config.data)
     dataset = dataset.with_table(table := dataset.rows(TRAIN))
-    (backbone, weights), rows = load_backbone(config.model.backbone), np.arange(len(table))
-    passes = Passes.for_config(config, Devices.dividing())
+    backbone, weights = load_backbone(config.model.backbone)
     features = cached_features(
-        backbone.configured(precision), weights, config.data.margin, table, passes
+        backbone.configured(precision), weights, config.data.margin, table, config
     )
-    embeddings = np.asarray(unit_length(features[rows]))
+    embeddings = np.asarray(unit_length(features.features))
     top1 = classification_error(embeddings, class_numbers(table), config.heads.tree.prior)
-    metrics = {}
+    rates = {}
     if config.verifier.enabled:
-        plan = Verification.plan(dataset, config, np.zeros(len(table), bool), embeddings.shape[1])
-        metrics = verification_metrics(plan.run(rows, embeddings, False).validation, "")
-    rates = {name: rate for name, rate in metrics.items() if name.endswith("joint_bayesian/eer")}
+        untuned = np.zeros(len(table), bool)
+        experiment = Experiment(
+            config, dataset, Network(backbone, {}), embeddings.shape[1], untuned
+        )
+        for pairs, methods in (
+            Plan.of(experiment).run(embeddings.__getitem__, False).validation.items()
+        ):
+            rates[f"{pairs} pairs, equal error rate"] = methods["joint_bayesian"].metrics["eer"]
     return {"top-1 error": top1, **rates}
 
 

@@ -17,12 +17,15 @@ from benchmarks.race import Race
 from benchmarks.trainers import CLASSES, OurTrainer, TheirTrainer
 from benchmarks.twins import BATCH_SIZE, DEVICE, VIT, inference, twins
 from carjax.config.defaults import DEFAULT_DETECTOR
+from carjax.data.crops import Crops
 from carjax.data.files import find_photos
 from carjax.data.images import Cropper
-from carjax.data.pipeline import Photos, prefetched
+from carjax.data.photo import Photo
 from carjax.data.table import examples
-from carjax.inference.embedder import Embedder, embed_largest
-from carjax.models.detector import Detector, _detect
+from carjax.inference.predictor import Predictor
+from carjax.models.detector import Detector
+from carjax.models.network import Network, Variables
+from carjax.models.saved import SavedModel
 from carjax.threads import core_count, map_ahead
 
 BOX, CROPPER = (90, 110, 810, 560), Cropper(224, 0.1, "bilinear")
@@ -63,9 +66,9 @@ def _files(folder: Path, count: int) -> list[str]:
 
 def _our_loader(files: list[str]) -> Callable[[], Iterator[np.ndarray]]:
     edges = dict(zip(("x1", "y1", "x2", "y2"), BOX, strict=True))
-    photos = Photos(examples(pl.DataFrame({"image": files}).with_columns(**edges)), CROPPER)
+    crops = Crops(examples(pl.DataFrame({"image": files}).with_columns(**edges)), CROPPER)
     batches = np.arange(len(files)).reshape(-1, BATCH_SIZE)
-    return partial(prefetched, lambda n: photos[batches[n]], range(len(batches)), core_count())
+    return partial(map_ahead, crops.load, batches)
 
 
 def decoding(options: Namespace) -> Iterator[Race]:
@@ -84,15 +87,14 @@ def features(options: Namespace) -> Iterator[Race]:
         _files(options.crops, (8 if DEVICE == "cpu" else 40) * BATCH_SIZE),
         twins(VIT, options.scratch),
     )
-    embedder = Embedder(pair.backbone.configured("auto", as_published=True), pair.weights, 0)
+    backbone = pair.backbone.configured("auto", as_published=True)
+    predictor = Predictor(SavedModel(Network(backbone, {}), Variables(pair.weights, {}, {}), 0))
     peer, loader = (
         inference(pair.peer.eval().bfloat16(), "bfloat16"),
         _timm_loader(files, None, 0.5, 0.5),
     )
     contenders = {
-        f"carjax {embedder.backbone.precision}": lambda: [
-            f for _, f in embed_largest(files, embedder, None)
-        ],
+        f"carjax {backbone.precision}": lambda: predictor.embed(files, detect=False),
         "timm bfloat16": lambda: np.concatenate([peer(pixels) for pixels, _ in loader]),
     }
     yield Race(f"{VIT}, features from JPEG files", len(files), contenders, 0.05)
@@ -132,14 +134,14 @@ def detector(options: Namespace) -> Iterator[Race]:
     def theirs(peer: torch.nn.Module, photos: list[Image.Image]) -> np.ndarray:
         batches = (photos[n : n + size] for n in range(0, len(photos), size))
         inputs = (processor(b, return_tensors="pt").to(DEVICE, peer.dtype) for b in batches)
-        return torch.cat([peer(**batch).logits for batch in inputs]).float().softmax(-1).cpu()
+        logits = torch.cat([peer(**batch).logits for batch in inputs])
+        return logits.float().softmax(-1)[..., ours.vehicles].sum(-1).cpu()
 
-    def probabilities(photo: Image.Image) -> np.ndarray:
-        pixels = np.asarray(photo.resize((672, 448), Image.Resampling.BILINEAR))
-        return np.asarray(_detect(ours.network, ours.weights, pixels)[0])
+    def scores(photo: Image.Image) -> np.ndarray:
+        return ours.forward(ours.resize(Photo.open(photo))[None])[1][0]
 
     def streamed(photos: list[Image.Image]) -> list[np.ndarray]:
-        return list(map_ahead(probabilities, photos, ahead=2))  # As the commands do.
+        return list(map_ahead(scores, photos))  # As the commands do.
 
     for title, count in (("detector, a lone photo", 1), ("detector, a stream", BATCH_SIZE)):
         photos = [Image.open(file).convert("RGB") for file in _files(options.large_photos, count)]

@@ -12,11 +12,13 @@ import carjax
 from benchmarks.twins import DEVICE, Twins, autocast
 from carjax.config import classifier, override
 from carjax.data.augmentation import Augmentation
+from carjax.experiment import Experiment
+from carjax.models.forward import COMPILER_OPTIONS
 from carjax.models.heads import Categorical
 from carjax.models.network import Network
-from carjax.training.optimizer import make_optimizer
-from carjax.training.start import Start
-from carjax.training.step import Batch, Targets, Update
+from carjax.training.head_init import HeadInit
+from carjax.training.losses import Batch, build_losses
+from carjax.training.step import TrainStep
 
 CLASSES, LEARNING_RATE = 196, 1e-5
 
@@ -41,19 +43,19 @@ class OurTrainer:
         config = override(carjax.load_config("custom"), changes)
         heads: dict[str, Any] = {"car": Categorical("car", tuple(map(str, range(CLASSES))))}
         network = Network(pair.backbone.configured(precision), heads)
-        optimizer = make_optimizer(config.train, network.backbone, 99)
-        update = Update(network, optimizer, config, Augmentation(), 1)
-        start = Start.plain(network, pair.peer.num_features)
-        start.heads["car"]["kernel"] = _head_kernel(pair)
-        self._state = jax.jit(update.initial_state, static_argnums=2)(pair.weights, start, 1)
-        self._step = update.jitted()
+        experiment = Experiment(config, None, network, pair.peer.num_features, None)
+        step = TrainStep(experiment, build_losses(experiment), Augmentation(), 99, 1)
+        heads = HeadInit.plain(network, pair.peer.num_features, 0)
+        heads.params["car"]["kernel"] = _head_kernel(pair)
+        self._state = jax.jit(step.init)(pair.weights, heads)
+        self._step = jax.jit(step, donate_argnums=0, compiler_options=COMPILER_OPTIONS)
 
     def train(self, batches: Iterable[tuple[Any, Any]]) -> float:
         for pixels, labels in batches:
-            batch = Batch(pixels, None, Targets({"car": {"class": labels}}, labels))
+            batch = Batch(pixels, labels < 0, {"car": {"class": labels}}, labels, labels, {})
             self._state, losses = self._step(self._state, {}, batch)
         jax.block_until_ready(self._state)
-        return float(losses["car"])
+        return float(losses["loss"])
 
 
 class TheirTrainer:

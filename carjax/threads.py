@@ -1,5 +1,6 @@
-"""Threads for decoding photos, which Pillow does outside the interpreter's lock."""
+"""Working ahead in threads. Pillow and XLA both release the interpreter's lock."""
 
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -8,23 +9,46 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-MOST_THREADS = 32
+MAX_THREADS = 32
+PREFETCH_BYTES = 1_000_000_000
 
 
 def core_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MOST_THREADS)
+    return min(cores or 1, MAX_THREADS)
 
 
 def map_ahead(
-    function: Callable[[Item], Result], items: Iterable[Item], ahead: int
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    ahead: int | None = None,
+    workers: int | None = None,
+    result_bytes: int = 1,
 ) -> Iterator[Result]:
-    """`map` in threads, over a stream of any length: at most `ahead` results wait in memory."""
+    """Like `map`, but computed ahead in threads. The items may be an endless stream.
+
+    Args:
+      ahead: how many results may wait in memory. By default, two for each worker.
+      workers: the number of threads. By default, one for each core.
+      result_bytes: the size of one result. Fewer wait if they would pass `PREFETCH_BYTES`.
+    """
+    workers = workers or core_count()
+    ahead = min(ahead or 2 * workers, max(PREFETCH_BYTES // result_bytes, 1))
     waiting: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(core_count()) as pool:
+    pool = ThreadPoolExecutor(workers)
+    try:
         for item in items:
             waiting.append(pool.submit(function, item))
             if len(waiting) > ahead:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Yields lists of `size` items, and then any that are left, as Python 3.12's does."""
+    iterator = iter(items)
+    while batch := list(itertools.islice(iterator, size)):
+        yield batch

@@ -2,7 +2,6 @@
 
 import json
 import re
-import threading
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from conftest import QUICK, small
 from fake_hardware import pretend
 
 import carjax
-from carjax import devices
 from carjax.models import detr, hardware
 from carjax.models.convolution import convolve, max_pool
 from carjax.models.families.siglip import Siglip
@@ -176,15 +174,3 @@ def test_a_model_records_int8_and_float32_is_still_exact(tmp_path, photos):
     assert abs(lossy - exact).max() > 1e-4
     with pytest.raises(carjax.CarjaxError, match="frozen=all"):
         carjax.train(small(changes=changes | {"model.frozen": "block_0"}), tmp_path / "tuned")
-
-
-def test_batches_run_side_by_side_and_come_back_in_order(monkeypatch):
-    monkeypatch.setattr(devices, "batches_at_once", lambda: 2)
-    monkeypatch.setattr("carjax.threads.core_count", lambda: 2)
-    both_running = threading.Barrier(2, timeout=30)
-
-    def step(n):
-        both_running.wait()
-        return n
-
-    assert list(devices.run_batches(step, range(6))) == list(range(6))

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from carjax.data.augmentation import Augmentation, flip, flip_boxes, move_boxes
+from carjax.data.augmentation import Augmentation, flip_boxes, move_boxes
 
 KEY = jax.random.key(0)
 NOISE = np.random.default_rng(0).integers(256, size=(16, 48, 48, 3)).astype(np.uint8)
@@ -44,7 +44,6 @@ def test_quarter_turns_are_numpys():
 
 def test_a_flip_mirrors_boxes_and_swaps_left_and_right():
     flipped = np.array([True, False])
-    np.testing.assert_array_equal(flip(NOISE[:2], flipped), [NOISE[0, :, ::-1], NOISE[1]])
     boxes = np.tile([[0.1, 0, 0.2, 1], [0.5, 0, 0.6, 1], [0, 0, 0.3, 1]], (2, 1, 1))
     mirrored = flip_boxes(boxes, ["left_light", "right_light", "hood"], flipped)
     np.testing.assert_allclose(

@@ -34,7 +34,6 @@ def test_flags_take_their_fields_types():
         ("compcars --config.train.epochs=0", "above 0"),
         ("compcars --config.train.learning_rate=nan", "finite"),
         ("compcars --config.data.crop=tight", "box, detector, none"),
-        ("compcars --config.recipe=finetune", "FILE:recipe=NAME"),
         ("compcars:recipe=quick", "fast, best, finetune"),
         ("compcars:backbon=tiny", "no field backbon"),
         ("compcars:backbone=tiny --config.model.frozen=block_3", "none, all, stem"),

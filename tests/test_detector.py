@@ -4,7 +4,8 @@ import numpy as np
 from checkpoint_files import write_detr
 from conftest import small
 
-from carjax.jobs.boxes import load_photos
+from carjax.data.loading import load_dataset
+from carjax.jobs.boxes import with_detected_boxes
 from carjax.models.detector import Detector, choose
 
 
@@ -34,6 +35,7 @@ def test_training_boxes_come_from_the_detector_once(photos, tmp_path, monkeypatc
         "data.detector": write_detr(tmp_path / "detr"),
     }
     for _ in range(2):
-        table = load_photos(small("custom", changes).data).table
+        settings = small("custom", changes).data
+        table = with_detected_boxes(load_dataset(settings), settings).table
         assert table.select("x1", "y1", "x2", "y2").rows() == [(80, 60, 240, 180)]
-        monkeypatch.setattr(Detector, "find", None)
+        monkeypatch.setattr(Detector, "__call__", None)

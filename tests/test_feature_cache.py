@@ -9,14 +9,12 @@ import pytest
 from conftest import small
 
 from carjax import feature_store
+from carjax.data.crops import Crops
 from carjax.data.loading import load_dataset
-from carjax.data.pipeline import Photos
-from carjax.devices import Devices
-from carjax.evaluators.loop import Passes
 from carjax.feature_store import FeatureStore, keys_of
 from carjax.models.families import resnet
+from carjax.models.features import cached_features
 from carjax.models.pretrained import load_backbone
-from carjax.training.feature_cache import cached_features
 
 
 @pytest.fixture
@@ -26,17 +24,16 @@ def embed(photos, tmp_path, monkeypatch):
     (tmp_path / "cars/a").mkdir(parents=True)
     for n in range(3):
         (tmp_path / f"cars/a/{n}.jpg").write_bytes(photos[n].read_bytes().ljust(50_000))
-    decoded, crop = set(), Photos._crop
-    monkeypatch.setattr(Photos, "_crop", lambda self, row: decoded.add(row) or crop(self, row))
+    decoded, crop = set(), Crops._crop
+    monkeypatch.setattr(Crops, "_crop", lambda self, row: decoded.add(row) or crop(self, row))
     tiny, weights = load_backbone("tiny")
 
     def embed(weights=weights, margin=0.1, x1=40.0, root="cars", **backbone):
         decoded.clear()
         table = load_dataset(small("custom", {"data.root": tmp_path / root}).data).table
         table = table.with_columns(x1=pl.lit(x1), y1=40.0, x2=200.0, y2=200.0)
-        passes = Passes(Devices.dividing(), 2)
-        features = cached_features(replace(tiny, **backbone), weights, margin, table, passes)
-        return features[np.arange(3)], len(decoded)
+        features = cached_features(replace(tiny, **backbone), weights, margin, table, small())
+        return features.features, len(decoded)
 
     embed.weights = weights
     return embed
@@ -77,11 +74,35 @@ def test_no_other_change_hits_a_stale_entry(embed, monkeypatch):
     assert embed()[1] == 3
 
 
-def test_a_damaged_chunk_is_computed_again(embed, tmp_path):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: b"",
+        lambda content: content[:-10],
+        lambda content: content[:600] + bytes(100) + content[700:],
+    ],
+)
+def test_a_damaged_chunk_is_computed_again(embed, tmp_path, damage):
     before, _ = embed()
-    (chunk,) = tmp_path.glob("cache/features/*/*.npy")
-    chunk.write_bytes(chunk.read_bytes()[:-10])
-    np.testing.assert_array_equal(embed()[0], before)
+    (chunk,) = tmp_path.glob("cache/features/*/*")
+    chunk.write_bytes(damage(chunk.read_bytes()))
+    after, computed = embed()
+    assert computed == 3
+    np.testing.assert_array_equal(after, before)
+
+
+def test_eviction_deletes_nothing_of_the_users(tmp_path, monkeypatch):
+    monkeypatch.setenv("CARJAX_CACHE", str(tmp_path))
+    monkeypatch.setenv("CARJAX_CACHE_GB", "0.00001")
+    (folder := tmp_path / "features/x").mkdir(parents=True)
+    mine = [folder / name for name in ("notes.txt", f"{'a' * 32}.npy", "b.npz", ".c.partial")]
+    for file in mine:
+        file.write_bytes(bytes(20_000))
+        os.utime(file, (1e9, 1e9))
+    for n in range(5):
+        FeatureStore("x").gather(keys_of([n]), (1000,), lambda _: [np.ones((1, 1000))])
+    assert all(file.exists() for file in mine)
+    assert len(list(folder.iterdir())) == len(mine) + 2
 
 
 def test_features_past_the_cap_and_past_memory_are_still_whole(tmp_path, monkeypatch):
@@ -95,4 +116,4 @@ def test_features_past_the_cap_and_past_memory_are_still_whole(tmp_path, monkeyp
         )
         assert isinstance(rows, np.memmap)
         np.testing.assert_array_equal(rows, expected)
-        assert 0.5e6 < sum(file.stat().st_size for file in tmp_path.rglob("*.npy")) < 1.01e6
+        assert 0.5e6 < sum(file.stat().st_size for file in tmp_path.rglob("*.npz")) < 1.02e6

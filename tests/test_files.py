@@ -1,51 +1,101 @@
-import logging
+"""carjax replaces only what it wrote, and notices when that is damaged."""
 
+import errno
+import shutil
+
+import numpy as np
 import pytest
+from conftest import QUICK, small
 
-from carjax.data.files import find_photos
-
-
-def touch(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
+import carjax
+from carjax import CarjaxError
+from carjax.storage import atomic_write, create_once, remove_drafts, writing_to
 
 
-def found(root):
-    return [path.removeprefix(f"{root}/") for path in find_photos(root)]
+@pytest.mark.parametrize(
+    "name", ["trained_photos.npy", "submission.txt", "identity.json", "report.html"]
+)
+def test_a_run_replaces_no_file_of_the_users(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(CarjaxError, match=f"no carjax run, yet has a {name}"):
+        carjax.train(small(changes=QUICK), tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
 
 
-@pytest.fixture
-def messages(caplog, monkeypatch):
-    """Returns a function that gives what `find_photos` has logged."""
-    log = logging.getLogger("carjax.data.files")
-    monkeypatch.setattr(log, "handlers", [caplog.handler])
-    monkeypatch.setattr(log, "propagate", False)
-    caplog.set_level(logging.INFO, log.name)
-    return lambda: caplog.messages
+@pytest.mark.parametrize("name", ["report.html", "sweep.csv", "sweep.json", "sweep.png"])
+def test_a_sweep_replaces_no_file_of_the_users(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(CarjaxError, match="no carjax sweep"):
+        carjax.sweep(small(changes=QUICK), [{}], tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
-def test_a_folder_is_read_in_order_without_its_litter_or_its_loops(tmp_path, messages):
-    touch(tmp_path, "b/2.JPG", "b/._2.JPG", "a/Škoda.webp", "a/Thumbs.db", "__MACOSX/x.jpg")
-    touch(tmp_path, ".DS_Store", "labels.csv", "README", "b/2.txt")
-    (tmp_path / "b/loop").symlink_to(tmp_path)
-    assert found(tmp_path) == ["a/Škoda.webp", "b/2.JPG"]
-    assert messages() == []
+def test_embed_replaces_only_its_own_output_and_only_when_it_has_rows(run, photos, tmp_path, cli):
+    command = [
+        "embed",
+        "--run",
+        run.workdir,
+        "--no-detect",
+        "--output",
+        output := tmp_path / "f.npy",
+    ]
+    np.save(output, np.ones(3))
+    assert "--overwrite" in cli(*command, photos[0])[2]
+    assert np.load(output).tolist() == [1, 1, 1]
+    assert cli(*command, "--overwrite", photos[0])[0] == cli(*command, *photos[:2])[0] == 0
+    for wrong in (["misspelt_folder", photos[0]], ["absent.jpg"]):
+        assert cli(*command, *wrong)[0] == 1
+        assert np.isfinite(np.load(output)).all(1).tolist() == [True, True]
 
 
-def test_files_that_are_passed_over_are_counted_in_one_message(tmp_path, messages):
-    photos = ["a.HIF", "a.heic", "a.heif", "a.jpe", "a.mpo"]
-    touch(tmp_path, *photos, "a.dng", "b/b.DNG", "b/clip.mov")
-    (tmp_path / "self").symlink_to("self")
-    assert found(tmp_path) == photos
-    (message,) = messages()
-    assert message.endswith("2 .dng, 1 .mov, 1 with no suffix.")
+def test_drawings_are_not_read_as_photos(run, photos, tmp_path, cli):
+    shutil.copy(photos[0], tmp_path)
+    command = ["predict", "--run", run.workdir, "--no-detect", "--json", tmp_path, "--draw"]
+    for folder in (tmp_path / "drawn", tmp_path, tmp_path):
+        assert len(cli(*command, folder)[1].splitlines()) == 1
 
 
-def test_folders_that_carjax_wrote_are_skipped_unless_asked_for(tmp_path, messages):
-    touch(tmp_path, "drawn/.carjax", "sweep/sweep.json", "mine/config.json")
-    touch(tmp_path, "runs/1/identity.json", "runs/1/config.json")
-    touch(tmp_path, *(f"{name}/a.png" for name in ("drawn", "sweep/1", "mine", "runs/1/figures")))
-    assert found(tmp_path) == ["mine/a.png"]
-    assert len(messages()) == 3
-    assert found(tmp_path / "drawn") == ["a.png"]
+def test_zeroed_weights_are_refused(run, tmp_path):
+    file = shutil.copytree(run.workdir / "model", tmp_path / "model") / "weights.safetensors"
+    content = file.read_bytes()
+    file.write_bytes(content[:-5000] + bytes(4096) + content[-904:])
+    with pytest.raises(CarjaxError, match="damaged, or belongs to another model"):
+        carjax.load(tmp_path)
+
+
+def test_a_full_disk_names_the_folder_and_leaves_the_earlier_file(tmp_path):
+    (file := tmp_path / "a").write_text("earlier")
+    for error in (OSError(errno.ENOSPC, ""), ValueError("Write failed: No space left on device")):
+        with pytest.raises(CarjaxError, match=f"{tmp_path} is full"), atomic_write(file) as draft:
+            draft.write_text("half")
+            raise error
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+    with pytest.raises(CarjaxError, match="is full"), writing_to(tmp_path, 10**18):
+        pass
+
+
+def test_a_damaged_folder_of_the_cache_is_made_again(tmp_path):
+    made = []
+
+    def create(draft):
+        made.append(draft.mkdir())
+        (draft / "a").write_text("whole")
+
+    for damage in (
+        lambda _: None,
+        lambda _: None,
+        lambda file: file.write_text(""),
+        lambda file: file.unlink(),
+    ):
+        create_once(tmp_path / "entry", create)
+        assert (tmp_path / "entry/a").read_text() == "whole"
+        damage(tmp_path / "entry/a")
+    create_once(tmp_path / "entry", create)
+    assert len(made) == 3
+
+
+def test_only_carjaxs_own_drafts_are_cleared(tmp_path):
+    for name in (".mine.partial", f".model.{'0' * 32}.partial"):
+        (tmp_path / name).touch()
+    remove_drafts(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == [".mine.partial"]

@@ -11,8 +11,7 @@ import jax
 import pytest
 
 import carjax
-from carjax.inference import saved
-from carjax.training import checkpoints
+from carjax.migrations import FORMAT_VERSION
 
 FORMATS = Path(__file__).with_name("formats")
 
@@ -33,8 +32,7 @@ def assert_holds(found, expected):
 
 
 def test_the_current_format_has_an_archive():
-    newest = max(saved.FORMAT_VERSION, checkpoints.FORMAT_VERSION)
-    assert (FORMATS / f"{newest}.tar.xz").exists()
+    assert (FORMATS / f"{FORMAT_VERSION}.tar.xz").exists()
 
 
 def test_saved_models_answer_as_they_did(expected):

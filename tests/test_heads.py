@@ -7,9 +7,8 @@ from sklearn.metrics import balanced_accuracy_score, top_k_accuracy_score
 
 from carjax.config import classifier, head
 from carjax.data.table import examples
-from carjax.devices import Devices
-from carjax.evaluators.calibration import fit_sharpness
-from carjax.evaluators.loop import Passes, evaluate
+from carjax.evaluators.calibration import calibrate
+from carjax.models.forward import Batched
 from carjax.models.heads import Categorical, Continuous, Tree
 from carjax.models.network import Network, Variables
 from carjax.models.registry import BACKBONES
@@ -64,7 +63,7 @@ def test_the_answer_is_the_best_leafs_path_even_against_a_likelier_make():
 def test_an_unknown_year_is_left_out_and_an_unseen_one_is_wrong(structure):
     head = tree(structure)
     labels = head.encode(table_of([("A", "x", None), ("A", "x", "9"), ("A", "x", "1")]))
-    scores = head.scores(head.predict(np.zeros((3, head.width))), labels)
+    scores = head.metrics(jax.device_get(head.predict(np.zeros((3, head.width)))), labels)
     assert scores["year/top5"].known.tolist() == [False, True, True]
     assert scores["year/top5"].values.tolist()[1:] == [False, True]
     assert scores["model/top1"].values.all()
@@ -90,15 +89,28 @@ def noisy():
 
 
 @pytest.mark.parametrize(("batch_size", "workers"), [(7, 3), (256, 1), (5000, 2)])
-def test_metrics_equal_scikit_learns_at_any_batch_size(noisy, batch_size, workers):
+def test_a_batched_pass_gives_every_row_once_at_any_batch_size(noisy, batch_size, workers):
+    features = noisy[2]
+    double = Batched(lambda factor, rows: factor * rows, batch_size, workers=workers).bind(2.0)
+    np.testing.assert_array_equal(double(features), 2 * features)
+    np.testing.assert_array_equal(double.over(features.__getitem__, 2003, ""), 2 * features)
+
+
+def test_a_lone_photo_does_not_pay_for_an_accelerators_batch(monkeypatch):
+    monkeypatch.setattr("carjax.models.forward.on_cpu", lambda: False)
+    sizes = []
+    run = Batched(lambda _, rows: sizes.append(len(rows)) or rows, 128).bind(None)
+    assert [len(run(np.ones(count))) for count in (1, 3, 130)] == [1, 3, 130]
+    assert sizes == [1, 4, 128]
+
+
+def test_metrics_equal_scikit_learns(noisy):
     network, variables, features, logits, truth = noisy
-    passes = Passes(Devices.dividing(), workers, batch_size)
-    result = evaluate(
-        network, variables, features, np.arange(2003), {"c": {"class": truth}}, passes
-    )
+    predictions = network.heads_pass("predict", variables)(features)["c"]
+    metrics = network.heads["c"].metrics(predictions, {"class": truth})
     confidence, right = softmax(logits, 1).max(1), logits.argmax(1) == truth
     gaps = np.bincount((confidence * 15).astype(int), right - confidence)
-    assert result.metrics["c"] == pytest.approx(
+    assert {name: metric.compute() for name, metric in metrics.items()} == pytest.approx(
         {
             "c/top1": right.mean(),
             "c/top5": top_k_accuracy_score(truth, logits, k=5),
@@ -107,13 +119,12 @@ def test_metrics_equal_scikit_learns_at_any_batch_size(noisy, batch_size, worker
         },
         abs=1e-6,
     )
-    np.testing.assert_allclose(2 * result.embeddings, logits, atol=1e-5)
 
 
 def test_calibration_recovers_the_true_temperature(noisy):
-    network, variables, _, logits, truth = noisy
-    sharpness = fit_sharpness(network, variables, logits / 2, {"c": {"class": truth}})
-    assert sharpness["c"] == pytest.approx(3, rel=0.08)
+    network, _, _, logits, truth = noisy
+    calibration = calibrate(network.heads, {"c": logits}, {"c": {"class": truth}})
+    assert calibration.temperatures["c"] == pytest.approx(1 / 3, rel=0.08)
 
 
 def test_a_logarithmic_measure_is_fitted_by_ratios_and_scored_in_its_own_units():

@@ -5,6 +5,7 @@ import json
 import shutil
 from dataclasses import replace
 
+import jax
 import numpy as np
 import polars as pl
 import pytest
@@ -13,9 +14,9 @@ from PIL import Image
 
 import carjax
 from carjax import CarjaxError
-from carjax.evaluators.calibration import sharpened
-from carjax.inference.embedder import NO_CAR, Embedder, embed_largest
-from carjax.inference.recognizer import Recognizer
+from carjax.inference.inputs import NO_CAR
+from carjax.inference.predictor import Predictor
+from carjax.models.detector import Detections
 
 
 class SceneDetector:
@@ -23,9 +24,15 @@ class SceneDetector:
 
     key = "scene"
 
-    def find(self, photo):
-        boxes = [[10 * n, 0, 90, 80] for n in range(photo.width % 100)]
-        return np.array(boxes, float).reshape(-1, 4), np.ones(len(boxes))
+    def __call__(self, photos, pixels):
+        boxes = [[[10 * n, 0, 90, 80] for n in range(photo.size[0] % 100)] for photo in photos]
+        return [Detections(np.reshape(each, (-1, 4)), np.ones(len(each))) for each in boxes]
+
+
+def assert_same(found, expected):
+    """Rounding may differ with a photo's position in its batch."""
+    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        assert ours == (pytest.approx(theirs, 1e-4, 1e-5) if isinstance(theirs, float) else theirs)
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +59,7 @@ def test_one_answer_alone_in_a_batch_and_in_evaluation(sample, tmp_path):
     for row, path, record in zip(
         rows.to_dicts(), paths, model.predict(paths, detect=False), strict=True
     ):
-        assert model.predict(path, detect=False) == record
+        assert_same(model.predict(path, detect=False), record)
         (car,) = record["cars"]
         assert car["name"] == " ".join(
             row[f"predicted_{level}"] for level in ("make", "model", "year")
@@ -70,15 +77,15 @@ def test_paths_images_and_arrays_are_the_same_photo(model, photos, tmp_path):
     features = model.embed(
         [tmp_path / "car.png", image, array, array / 255, array[None]], detect=False
     )
-    np.testing.assert_array_equal(features, np.tile(features[0], (5, 1)))
+    np.testing.assert_allclose(features, np.tile(features[0], (5, 1)), atol=1e-6)
     with pytest.raises(CarjaxError, match="height x width"):
         model.predict(array.transpose(2, 0, 1), detect=False)
 
 
 def test_levels_are_trusted_only_as_deep_as_their_probability(model, photos):
     variables = model.model.variables
-    surer = variables._replace(heads=sharpened(variables.heads, {"tree": 8}))
-    model = Recognizer([replace(model.model, variables=surer, familiar_from=15)], "")
+    surer = variables._replace(temperatures={"tree": variables.temperatures["tree"] / 8})
+    model = Predictor(replace(model.model, variables=surer, unfamiliar_below=15))
     cars = [record["cars"][0] for record in model.predict(photos[::9], detect=False)]
     assert len({car["level"] for car in cars}) > 1
     for car in cars:
@@ -88,17 +95,17 @@ def test_levels_are_trusted_only_as_deep_as_their_probability(model, photos):
         assert (car["level"] in ("model", "year")) == (name >= 0.8 and not car["unfamiliar"])
 
 
-def test_each_car_of_each_photo_gets_its_own_crop_with_the_margin(run, photos, monkeypatch):
+def test_each_car_of_each_photo_gets_its_own_crop_with_the_margin(run, photos):
     model = carjax.load(run)
-    monkeypatch.setattr(model, "_detector", SceneDetector())
+    model.detector = SceneDetector()
     counts = [3, 0, 1, 7, 0, 2]
     scenes = [
         Image.open(photo).resize((100 + n, 100)) for photo, n in zip(photos, counts, strict=False)
     ]
     records = model.predict(scenes)
     assert [len(record["cars"]) for record in records] == counts
-    crop = scenes[5].resize((32, 32), Image.Resampling.BILINEAR, (2, 0, 98, 88))
-    assert records[5]["cars"][1]["year"] == model.predict(crop, detect=False)["cars"][0]["year"]
+    crop = scenes[5].reduce(2).resize((32, 32), Image.Resampling.BILINEAR, (1, 0, 49, 44))
+    assert_same(records[5]["cars"][1]["year"], model.predict(crop, detect=False)["cars"][0]["year"])
     with pytest.raises(CarjaxError, match="no car"):
         model.verify(scenes[0], scenes[1])
 
@@ -134,7 +141,7 @@ def test_embed_keeps_a_row_for_every_photo(run, model, folder, cli, tmp_path):
             "embed", *network, "--no-detect", "--output", tmp_path / "x.npy", folder
         )
         assert (status, "03.jpg" in errors) == (1, True)
-        np.testing.assert_array_equal(np.load(tmp_path / "x.npy"), expected)
+        np.testing.assert_allclose(np.load(tmp_path / "x.npy"), expected, atol=1e-6)
 
 
 def test_verify_is_symmetric_and_follows_the_rate_asked_for(run, model, photos, cli):
@@ -169,10 +176,8 @@ def test_search_ranks_by_the_verifier_and_embeds_only_what_changed(
     assert {match["image"]: match["llr"] for match in matches} == pytest.approx(scores, abs=1e-3)
     shutil.copy(photos[5], folder / "04.jpg")
     (folder / "broken.jpg").touch()
-    embedded, embed = [], Embedder.__call__
-    monkeypatch.setattr(
-        Embedder, "__call__", lambda self, crops: embedded.extend(crops) or embed(self, crops)
-    )
+    embedded, forward = [], model.embedder.forward
+    monkeypatch.setitem(vars(model.embedder), "forward", lambda x: embedded.extend(x) or forward(x))
     gallery = model.gallery(folder, detect=False)
     assert len(embedded) == 1
     found = {match["image"]: match["llr"] for match in model.search(photos[5], gallery, False, 99)}
@@ -188,27 +193,28 @@ def test_a_gallery_tries_an_unreadable_photo_again_but_remembers_one_with_no_car
     locked, empty, asked = str(folder / "01.jpg"), str(folder / "02.jpg"), []
     faults = {locked: "not readable (permission denied)", empty: NO_CAR}
 
-    def embed(images, *settings):
+    def embed(images, detect, boxes=None):
         asked.append(images)
-        return ((name, faults.get(name, found)) for name, found in embed_largest(images, *settings))
+        for scene in Predictor.stream_features(model, images, detect):
+            yield replace(scene, error=faults.get(scene.name))
 
     def searched():
         return {match["image"] for match in model.search(photos[5], folder, False, 99)}
 
-    monkeypatch.setattr("carjax.inference.gallery.embed_largest", embed)
+    monkeypatch.setitem(vars(model), "stream_features", embed)
     assert searched() == set(map(str, folder.iterdir())) - {locked, empty}
     del faults[locked]
     assert searched() == set(map(str, folder.iterdir())) - {empty}
-    assert asked[1] == [locked]
+    assert asked[-1] == [locked]
 
 
 def test_a_color_run_on_the_same_backbone_shares_its_pass(run, photos, tmp_path):
     colors = carjax.train(small("color", {"train.refit": False}), tmp_path)
     both = carjax.load(run, colors)
-    assert len(both.embedders) == 1
     (car,) = both.predict(photos[0], detect=False)["cars"]
     assert car["color"] == carjax.load(colors).predict(photos[0], detect=False)["cars"][0]["color"]
     assert "make" in car
+    assert both.classify(both.embed(photos[0], detect=False))[0]["color"] == car["color"]
     with pytest.raises(CarjaxError, match="no color head"):
         carjax.load(colors, run)
 
@@ -223,3 +229,51 @@ def test_no_model_a_damaged_one_and_a_newer_one_are_refused_by_name(run, tmp_pat
     (copy / "model.json").write_text('{"format_version": 99}')
     with pytest.raises(CarjaxError, match="format 99, which is newer"):
         carjax.load(tmp_path)
+
+
+def test_the_three_stages_give_what_predict_gives(run, photos):
+    model = carjax.load(run)
+    model.detector = SceneDetector()
+    scenes = [Image.open(photo).resize((102, 100)) for photo in photos[:3]]
+    boxes = [found.boxes for found in model.detect(scenes)]
+    features = model.embed(scenes, boxes=boxes)
+    cars = [
+        car for r in model.predict(scenes, features=True, probabilities=True) for car in r["cars"]
+    ]
+    np.testing.assert_allclose([car["features"] for car in cars], features, atol=1e-6)
+    assert [car["name"] for car in cars] == [car["name"] for car in model.classify(features)]
+    for car in cars:
+        probabilities, names = car["probabilities"]["year"], model.class_names["year"]
+        assert probabilities.sum() == pytest.approx(1)
+        assert names[probabilities.argmax()] == car["name"]
+
+
+def test_a_callers_boxes_are_the_cars(model, photos):
+    (car,) = model.predict(photos[0], boxes=[50, 40, 250, 200], features=True)["cars"]
+    crop = Image.open(photos[0]).crop((30, 24, 270, 216))
+    cropped, whole = model.embed([crop, photos[0]], detect=False)
+    assert abs(car["features"] - cropped).max() < abs(car["features"] - whole).max() / 5
+    records = model.predict(photos[:3], boxes=[[], [[0, 0, 999, 999]], [[0.1, 0.1, 0.9, 0.9]]])
+    assert [records[0]["cars"], records[1]["cars"][0]["box"]] == [[], [0, 0, 320, 240]]
+    assert "in pixels" in records[2]["error"]
+    with pytest.raises(CarjaxError, match="one list of boxes for each"):
+        model.predict(photos[:3], boxes=[[[0, 0, 9, 9]]])
+
+
+@pytest.mark.parametrize(
+    ("found", "expected"),
+    [
+        ([[10, 10, 310, 230], [20, 20, 90, 90]], [None]),  # A crop, and a piece of its car.
+        ([], [None]),  # A crop that the detector misses.
+        ([[0, 0, 100, 80], [200, 100, 290, 180]], [0, 1]),  # A wide scene.
+    ],
+)
+def test_a_model_of_whole_photos_crops_only_in_a_wide_scene(model, photos, found, expected):
+    trained_on = model.model.trained_on | {"whole_photos": True}
+    model = Predictor(replace(model.model, trained_on=trained_on, unfamiliar_below=-1))
+    model.detector = lambda *_: [Detections(np.reshape(found, (-1, 4)), np.ones(len(found)))]
+    cars = model.predict(photos[0], features=True)["cars"]
+    views = [[0, 0, 320, 240] if n is None else found[n] for n in expected]
+    np.testing.assert_allclose(
+        [c["features"] for c in cars], model.embed(photos[0], boxes=views), atol=1e-6
+    )

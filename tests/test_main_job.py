@@ -114,7 +114,11 @@ def test_eval_on_unsplit_photos_leaves_out_those_trained_on(run, sample, tmp_pat
 
 @pytest.mark.parametrize("frozen", ["all", "stem"])
 def test_attribute_heads_do_not_move_the_classifier(tmp_path, frozen):
-    changes = {"model.frozen": frozen, "train.refit": False, "train.clip_norm": 0.1}
+    changes = {
+        "model.frozen": frozen,
+        "train.refit": False,
+        "train.clip_norm": 0.1 * (frozen != "all"),
+    }
     runs = [
         carjax.train(small(changes=changes | c), tmp_path / str(len(c)))
         for c in (NO_VERIFIER, CLASSES_ONLY)

@@ -12,8 +12,9 @@ import carjax
 from carjax.cli.arguments import parse
 from carjax.cli.configs import config_of
 from carjax.config.checks import checked
-from carjax.inference import recognizer
+from carjax.inference import predictor
 from carjax.jobs.sweep import named_sweep
+from carjax.models.detector import Detections
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 # These need a download, a cluster or minutes, and their own tests. Here they are only checked.
@@ -41,15 +42,19 @@ class WholePhoto:
     def __init__(self, name, precision):
         pass
 
-    def find(self, photo):
-        return np.array([[0.0, 0, *photo.size]]), np.ones(1)
+    @staticmethod
+    def resize(photo):
+        return None
+
+    def __call__(self, photos, pixels):
+        return [Detections(np.array([[0.0, 0, *photo.size]]), np.ones(1)) for photo in photos]
 
 
 @pytest.fixture
 def home(photos, sample, tmp_path, monkeypatch):
     """A folder with the files that the manual speaks of."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(recognizer, "Detector", WholePhoto)
+    monkeypatch.setattr(predictor, "Detector", WholePhoto)
     (tmp_path / "photos").mkdir()
     for name, photo in zip(("photo", "first", "second", "photos/a"), photos, strict=False):
         shutil.copy(photo, f"{name}.jpg")

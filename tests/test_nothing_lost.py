@@ -56,7 +56,7 @@ def unbroken(tmp_path_factory):
 
 def test_killed_while_caching_saving_and_mid_epoch(tmp_path, unbroken, sample, cli):
     often = "--config.train.checkpoint_minutes=0"
-    for moment in ("cache/features/*/*.npy", "run/checkpoints/3*tmp*", "run/checkpoints/7"):
+    for moment in ("cache/features/*/*.npz", "run/checkpoints/3*tmp*", "run/checkpoints/7"):
         process = start(tmp_path, often, sample=sample)
         wait_for(process, tmp_path, moment)
         process.kill()

@@ -6,8 +6,9 @@ from conftest import small
 
 import carjax
 from carjax import CarjaxError
-from carjax.data.loading import load_dataset, with_splits
+from carjax.data.loading import load_dataset
 from carjax.data.sources import read_source
+from carjax.data.splits import with_splits
 from carjax.data.taxonomy import Taxonomy, class_name
 
 CLEAN = """image,make,model,year,x1,y1,x2,y2,displacement,split

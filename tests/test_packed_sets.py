@@ -11,10 +11,10 @@ from conftest import small
 from stanford_files import NAMES, write_devkit
 
 from carjax import CarjaxError
+from carjax.data.crops import Crops
 from carjax.data.files import read_photo
 from carjax.data.images import Cropper
 from carjax.data.loading import load_dataset
-from carjax.data.pipeline import Photos
 from carjax.data.records import all_records
 from carjax.data.sources import parquet
 from carjax.storage import cache_folder
@@ -78,7 +78,7 @@ def test_a_prepared_set_equals_its_folder(name, sample, photos, tmp_path, cli):
     folder, prepared = load(root, name), load(tmp_path / "tfds", name)
     assert prepared.summary() == folder.summary()
     crops = [
-        Photos(d.table, Cropper(16, 0.1, "bilinear"))[np.arange(9)] for d in (folder, prepared)
+        Crops(d.table, Cropper(16, 0.1, "bilinear")).load(np.arange(9)) for d in (folder, prepared)
     ]
     np.testing.assert_array_equal(*crops)
     source = tfds.builder_from_directory(prepared.root).as_data_source(split="train")

@@ -10,10 +10,10 @@ from sklearn.neighbors import NearestNeighbors
 
 from carjax.config.defaults import CONSTRAINTS
 from carjax.models.boxes import iou
-from carjax.parts.detectors import Guesses
-from carjax.parts.joint import best_layout, log_constraint
+from carjax.parts.detectors import Detections
+from carjax.parts.joint import best_configuration, log_constraint
 from carjax.parts.losses import HARD_NEGATIVES, detection_loss
-from carjax.parts.priors import LEAST_VARIANCE, NEIGHBORS, Mixture, Priors
+from carjax.parts.priors import MIN_VARIANCE, NEIGHBORS, Mixture, Priors
 from carjax.parts.regions import moved, offsets, pool_regions
 from carjax.parts.selective_search import selective_search
 
@@ -46,7 +46,7 @@ def densities(constraint, priors, truth, poses, pose):
             nearest = shown[search.kneighbors([pose])[1][0]]
             points = np.array([relative(truth[n, part], truth[n, 0]) for n in nearest])
             weights, means = [1], [points.mean(0)]
-            covariances = [np.cov(points.T, bias=True) + LEAST_VARIANCE * np.eye(4)]
+            covariances = [np.cov(points.T, bias=True) + MIN_VARIANCE * np.eye(4)]
         gaussians = list(map(multivariate_normal, means, covariances))
         yield lambda x, w=weights, g=gaussians: np.dot(w, [each.pdf(x) for each in g])
 
@@ -83,9 +83,9 @@ def test_joint_inference_equals_a_brute_force_search(constraint):
 
     def infer(candidates, pose):
         table = log_constraint(constraint, candidates, priors, pose, SLACK)
-        return best_layout(candidates, table, THRESHOLD).boxes
+        return best_configuration(candidates, table, THRESHOLD).boxes
 
-    found = jax.jit(jax.vmap(infer))(Guesses(logits, boxes), queries)
+    found = jax.jit(jax.vmap(infer))(Detections(logits, boxes), queries)
     for n, pose in enumerate(queries):
         density = list(densities(constraint, priors, truth, poses, pose))
         expected = brute_force(constraint, boxes[n], expit(logits[n]), density)
@@ -98,7 +98,7 @@ def test_the_mixture_is_scikit_learns_and_ignores_absent_parts():
     points = (rng.normal(0, 0.1, (4, 60, 4)) + rng.normal(size=(4, 1, 4))).reshape(-1, 4)
     padded, counted = np.r_[points, np.zeros((50, 4))], np.arange(290) < 240
     mixture = jax.jit(Mixture.fitted)(padded, counted)
-    expected = GaussianMixture(4, reg_covar=LEAST_VARIANCE, random_state=0).fit(points)
+    expected = GaussianMixture(4, reg_covar=MIN_VARIANCE, random_state=0).fit(points)
     np.testing.assert_allclose(
         mixture.log_density(points), expected.score_samples(points), atol=0.01
     )

@@ -12,12 +12,9 @@ import carjax
 from carjax.config import override
 from carjax.data.loading import load_dataset
 from carjax.data.taxonomy import Taxonomy, class_name
-from carjax.devices import Devices
-from carjax.evaluators.loop import Passes
-from carjax.inference.answers import Answerer
 from carjax.models.boxes import iou
-from carjax.models.detector import Detector
-from carjax.training.feature_cache import cached_features
+from carjax.models.features import cached_features
+from carjax.models.network import unit_length
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("lasting_cache")]
 
@@ -34,8 +31,8 @@ def stanford(real, split):
 def features_of(model, table):
     """What `predict` would compute for these photos, from the cache."""
     network, weights = model.model.network, model.model.variables.backbone
-    features = cached_features(network.backbone, weights, 0.1, table, Passes(Devices.dividing(), 2))
-    return features[np.arange(len(table))]
+    features = cached_features(network.backbone, weights, 0.1, table, carjax.load_config("custom"))
+    return features.features
 
 
 def as_own_table(table, path):
@@ -81,10 +78,11 @@ def test_compcars_like(real, tmp_path, record_property):
         assert ours < cosine
     dataset, model = load_dataset(settings.data), carjax.load(run)
     pairs = dataset.pairs.filter(difficulty="medium", same=False)
-    projected = model.matcher.project(features_of(model, dataset.table))
-    scores = model.matcher.verifier.score(projected[pairs["first"]], projected[pairs["second"]])
+    projected = model.verifier.project(unit_length(features_of(model, dataset.table)))
+    scores = model.verifier.compact.score(projected[pairs["first"]], projected[pairs["second"]])
     record_property(
-        "false accepts", rate := float((scores > model.matcher.decision.threshold_at(0.01)).mean())
+        "false accepts",
+        rate := float((scores > model.verifier.calibrator.threshold_at(0.01)).mean()),
     )
     assert 0.003 <= rate <= 0.03
 
@@ -95,7 +93,7 @@ def test_cars_of_unknown_models_are_unfamiliar(real, tmp_path, record_property):
     known = models[np.random.default_rng(0).permutation(len(models))[: len(models) // 2]]
     half = pl.concat([train, test]).join(known, ["make", "model"], maintain_order="left")
     model = carjax.load(carjax.train(as_own_table(half, tmp_path / "half.csv"), tmp_path / "run"))
-    cars = pl.DataFrame(map(Answerer(model.model), features_of(model, test)))
+    cars = pl.DataFrame(model.classify(features_of(model, test)))
     is_known = test["id"].is_in(half["id"].implode())
     record_property("AUROC", auroc := roc_auc_score(is_known, cars["familiarity"]))
     record_property(
@@ -107,7 +105,7 @@ def test_cars_of_unknown_models_are_unfamiliar(real, tmp_path, record_property):
 def test_zero_shot_with_the_class_names(real, record_property):
     test = stanford(real, "test")
     model = carjax.load(labels=list(map(class_name, Taxonomy.from_table(test).leaves)))
-    names = [car["name"] for car in map(Answerer(model.model), features_of(model, test))]
+    names = [car["name"] for car in model.classify(features_of(model, test))]
     right = np.equal(names, list(map(class_name, test.select("make", "model", "year").rows())))
     record_property("top-1", right.mean())
     assert right.mean() >= 0.90
@@ -137,15 +135,15 @@ def test_colors(real, tmp_path, record_property):
 
 
 def test_the_detector_finds_the_main_car_and_nothing_in_an_empty_photo(real, record_property):
-    detector, found = Detector("facebook/detr-resnet-50"), 0
+    detector, found = carjax.load(labels=["a", "b"]), 0
     with (real / "scenes/labels.csv").open() as file:
         for row in csv.DictReader(file):
-            boxes, _ = detector.find(Image.open(real / "scenes" / row["image"]).convert("RGB"))
+            boxes, _ = detector.detect(Image.open(real / "scenes" / row["image"]).convert("RGB"))
             truth = np.array([row[edge] for edge in ("x1", "y1", "x2", "y2")], float)
             found += (iou(boxes[:1], truth) >= 0.7).any()
     record_property("found", found)
     assert found >= 47
-    assert not len(detector.find(Image.new("RGB", (400, 300), "skyblue"))[0])
+    assert not len(detector.detect(Image.new("RGB", (400, 300), "skyblue"))[0])
 
 
 def test_fine_tuning_beats_the_frozen_probe_by_twenty_points(real, tmp_path, record_property):

@@ -1,5 +1,3 @@
-import io
-import json
 import shutil
 from xml.etree import ElementTree
 
@@ -7,18 +5,18 @@ import numpy as np
 import polars as pl
 import pytest
 from conftest import QUICK, small
-from PIL import Image
 from playwright.sync_api import sync_playwright
 from scipy.spatial.distance import pdist
 from scipy.stats import binomtest
 from sklearn.metrics import roc_curve
 
 import carjax
-from carjax.inference.saliency import Saliency
-from carjax.inference.saved import SavedModel
+from carjax.data.photo import Photo
+from carjax.models.saved import SavedModel
 from carjax.report.intervals import bootstrap, wilson
 from carjax.report.plots import classical_scaling
 from carjax.report.published import published_figures
+from carjax.report.saliency import Saliency
 
 HOSTILE = ["<img src=x onerror=alert(1)>", "$\\frac{$ & _x", "宝马 \x07'\"><script>"]
 PLOTS = (
@@ -71,9 +69,9 @@ def test_the_page_is_whole_offline_and_fits_the_screen(which, width, browser, re
 
 def test_a_large_backbone_gets_fewer_maps(run):
     report = carjax.Report(run)
-    assert len(report.attention().cards) == 4
+    assert len(report.attention().tiles) == 4
     report.summary["parameters"] = 316_000_000
-    assert [len(report.attention(count).cards) for count in (None, 3)] == [1, 3]
+    assert [len(report.attention(count).tiles) for count in (None, 3)] == [1, 3]
 
 
 def test_every_figure_is_a_file_and_names_stay_text_in_it(run, odd_run):
@@ -93,17 +91,17 @@ def test_the_report_outlives_its_photos(odd_run, cli):
 
 
 def test_the_evidence_adds_up_to_the_metrics(run):
-    evidence = carjax.Report(run).evidence
-    means = dict(evidence.answers.group_by("name").agg(pl.mean("score")).rows())
+    tested = carjax.Report(run).tested
+    means = dict(tested.answers.group_by("name").agg(pl.mean("score")).rows())
     assert means["year"] == pytest.approx(run.metrics["test/year/top1"])
     assert means["max_speed"] == pytest.approx(run.metrics["attributes/max_speed/mae"])
-    years = evidence.answers_to("year").drop_nulls("score")
+    years = tested.answers_to("year").drop_nulls("score")
     assert ((years["truth"] == years["predicted"]) == years["score"].cast(bool)).all()
-    pairs, cars = evidence.pairs.filter(difficulty="hard"), evidence.photos["car"]
+    pairs, cars = tested.pairs.filter(difficulty="hard"), tested.photos["car"]
     assert ((cars[pairs["first"]] == cars[pairs["second"]]) == pairs["same"]).all()
     accuracy = run.metrics["verification/hard/joint_bayesian/accuracy"]
     assert (pairs["same"] == pairs["accepted"]).mean() == pytest.approx(accuracy)
-    curve = evidence.roc.filter(difficulty="hard", method="joint_bayesian")
+    curve = tested.roc.filter(difficulty="hard", method="joint_bayesian")
     expected = np.interp(curve["false_accepts"], *roc_curve(pairs["same"], pairs["llr"])[:2])
     np.testing.assert_allclose(curve["true_accepts"], expected, atol=1e-4)
 
@@ -111,10 +109,10 @@ def test_the_evidence_adds_up_to_the_metrics(run):
 def test_a_neurons_photos_are_those_that_excite_it_most(run):
     report = carjax.Report(run)
     table = carjax.load_table(small()).filter(split="test")
-    kept = report.evidence.photos.head(len(table))
+    kept = report.tested.photos.head(len(table))
     assert kept["id"].equals(table["id"])
-    strongest = kept["car"][int(report.evidence.embeddings[:, 3].argmax())]
-    assert report.neurons([3]).cards[0].lines[0].startswith(strongest)
+    strongest = kept["car"][int(report.tested.embeddings[:, 3].argmax())]
+    assert report.neurons([3]).tiles[0].lines[0].startswith(strongest)
     with pytest.raises(carjax.CarjaxError, match="from 0 to 31"):
         report.neurons([32])
 
@@ -122,11 +120,10 @@ def test_a_neurons_photos_are_those_that_excite_it_most(run):
 def test_the_model_is_seen_to_look_where_the_photo_differs_from_plain_gray(run):
     pixels = np.full((60, 60, 3), 128, np.uint8)
     pixels[40:, :20] = np.random.default_rng(0).choice([1, 255], (20, 20, 3))
-    Image.fromarray(pixels).save(photo := io.BytesIO(), "PNG")
     saliency = Saliency(SavedModel.load(run.workdir))
     # A model whose one answer is the contrast in the photo.
     saliency._logits = lambda views: np.array([[np.std(view), 0] for view in views])
-    heat = saliency(photo.getvalue(), None)
+    heat = saliency(Photo.open(pixels), None)
     assert np.unravel_index(heat.argmax(), heat.shape) == (5, 0)
     assert heat[:2].max() < heat.max() / 100
 
@@ -157,7 +154,7 @@ def test_published_figures_stand_only_beside_their_own_split(run):
     assert len(published_figures(official, pairs | {"hard": 900})) == 1
     for change in ({"split": "unofficial"}, {"synthetic": True}, {"name": "custom"}):
         assert published_figures(official | change, pairs) == {}
-    summary = json.loads((run.workdir / "metrics.json").read_text())
-    assert "95.88%" not in str(carjax.Report(run).headlines())
-    summary["dataset"] |= official
-    assert "95.88%" in str(carjax.Report(run, summary=summary).headlines())
+    report = carjax.Report(run)
+    assert "95.88%" not in str(report.headlines())
+    report.summary["dataset"] |= official
+    assert "95.88%" in str(report.headlines())

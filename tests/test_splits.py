@@ -3,9 +3,9 @@ import polars as pl
 import pytest
 from conftest import small
 
-from carjax.data.loading import load_dataset, with_splits
+from carjax.data.loading import load_dataset
+from carjax.data.masks import split_masks
 from carjax.data.pairs import draw_pairs
-from carjax.data.pipeline import TrainingOrder, prefetched
 from carjax.data.splits import (
     hold_out,
     keep_few,
@@ -14,9 +14,9 @@ from carjax.data.splits import (
     set_models_aside,
     tune_on_verification,
     twins_across_splits,
+    with_splits,
 )
 from carjax.data.table import Dataset, examples
-from carjax.evaluators.roles import Roles
 
 
 def random_table(seed, size=900):
@@ -139,14 +139,14 @@ def test_pairs_are_never_of_one_group_and_no_group_is_in_two_folds():
 
 def test_attributes_are_validated_on_models_that_they_never_train_on():
     table = split_sample().table
-    roles = Roles.of(table, 0)
+    masks = split_masks(table, 0)
     trained, validated, tested = (
-        set(table.filter(r.attributes)["model"]) for r in (roles.train, roles.val, roles.test)
+        set(table.filter(r.attributes)["model"]) for r in map(masks.get, ("train", "val", "test"))
     )
     assert validated
     assert not trained & validated
     assert not (trained | validated) & tested
-    assert set(table[roles.final().rows]["split"]) == {"train", "val"}
+    assert set(table[masks["refit"].rows]["split"]) == {"train", "val"}
 
 
 def test_tuning_on_verification_models_keeps_some_back_and_drops_the_attributes():
@@ -162,24 +162,3 @@ def test_photos_per_class_counts_the_validation_photos_too():
     dataset = split_sample(photos_per_class=4)
     assert dataset.rows("train", "val").group_by("model", "year").len()["len"].max() == 4
     assert dataset.split_sizes()["test"] == 80
-
-
-def test_an_epoch_shows_every_row_and_depends_only_on_the_step():
-    rows = np.arange(100, 150)
-    order, again = (TrainingOrder(rows, 16, 0, True, None) for _ in range(2))
-    epochs = [
-        np.concatenate([order.batch(4 * epoch + n)[0] for n in range(4)]) for epoch in range(2)
-    ]
-    assert set(epochs[0]) == set(epochs[1]) == set(rows)
-    assert list(epochs[0]) != list(epochs[1])
-    np.testing.assert_array_equal(again.batch(6), order.batch(6))
-
-
-def test_balanced_sampling_draws_a_rare_class_as_often():
-    order = TrainingOrder(np.arange(4000), 4000, 0, False, np.arange(4000) < 40)
-    assert (order.batch(0)[0] < 40).mean() == pytest.approx(0.5, abs=0.04)
-
-
-def test_an_error_in_a_worker_reaches_the_caller():
-    with pytest.raises(ZeroDivisionError):
-        list(prefetched(lambda step: 1 // (step - 5), range(9), workers=3))

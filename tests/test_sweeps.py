@@ -50,7 +50,7 @@ def test_every_config_runs(name, shrunk, tmp_path):
 
 @pytest.mark.parametrize(("name", "sweep"), SWEEPS)
 def test_every_sweep_runs(name, sweep, shrunk, tmp_path):
-    verifying = {"verifier.enabled": sweep.startswith("verif"), "verifier.folds": 2}
+    verifying = {"verifier.enabled": True, "verifier.folds": 2} if "verif" in sweep else {}
     config = shrunk(name, verifying | ({"model.frozen": "none"} if sweep == "scratch" else {}))
     points, conclude = named_sweep(name, sweep, config)
     assert {point.get("model.backbone", "tiny") for point in points} <= set(BACKBONES)

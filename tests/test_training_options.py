@@ -9,7 +9,7 @@ import carjax
 from carjax import CarjaxError
 from carjax.models.pretrained import load_backbone
 from carjax.models.registry import BACKBONES
-from carjax.training.margin import LOGIT_SCALE, angular_margin_loss
+from carjax.training.losses import ArcFace, Batch, Outputs
 from carjax.training.optimizer import make_optimizer, schedule
 
 
@@ -135,7 +135,9 @@ def test_schedules_warm_up_and_end_where_they_should(name, last):
 def test_the_margin_widens_only_the_own_angle():
     angles = np.array([0.7, 1.0, 2.0])
     centers = 3 * np.stack([np.cos(angles), np.sin(angles)], -1)
-    loss = angular_margin_loss(np.array([[1.0, 0], [1, 0]]), centers, np.array([0, -1]), 0.4)
+    outputs = Outputs(None, np.array([[1.0, 0], [1, 0]]), {}, {}, {}, 2)
+    batch = Batch(None, None, {}, None, np.array([0, -1]), {})
+    loss = ArcFace(None, margin=0.4)({"centers": centers}, outputs, batch, None)
     np.testing.assert_allclose(
-        loss, [-log_softmax(LOGIT_SCALE * np.cos([1.1, 1.0, 2.0]))[0], 0], rtol=1e-4
+        loss, [-log_softmax(ArcFace.scale * np.cos([1.1, 1.0, 2.0]))[0], 0], rtol=1e-4
     )

@@ -13,7 +13,7 @@ from carjax.inference.catalog import load_catalog
 from carjax.models.heads import Categorical
 from carjax.models.scaler import Scaler
 from carjax.models.text import TextTower
-from carjax.training.start import _useful_share
+from carjax.training.head_init import best_prior_weight
 
 
 @pytest.fixture(scope="module")
@@ -92,4 +92,24 @@ def test_names_count_only_as_far_as_they_fit_the_photos(meaningful, share):
     embeddings = np.random.default_rng(0).normal(size=(300, 3))
     table = pl.DataFrame({"color": embeddings.argmax(1) if meaningful else np.arange(300) % 3})
     head = Categorical("color", ("0", "1", "2"))
-    assert _useful_share(head, 10 * np.eye(3), 0.4, table, embeddings) == share
+    assert best_prior_weight(head, 10 * np.eye(3), 0.4, table, embeddings) == share
+
+
+def test_eval_with_no_run_tests_zero_shot_on_the_datas_classes(siglip, photos, cli, tmp_path):
+    names = ["Audi A4", "Audi A6", "Rover Van"] * 4
+    table = pl.DataFrame({"image": list(map(str, photos[:600:50])), "name": names})
+    makes, models = zip(*map(str.split, names), strict=True)
+    table.select("image", make=pl.Series(makes), model=pl.Series(models)).write_csv(
+        tmp_path / "t.csv"
+    )
+    options = [
+        f"custom:backbone={siglip},eval.report=false",
+        f"--config.data.root={tmp_path}/t.csv",
+    ]
+    assert cli("eval", "--config", *options, "--workdir", tmp_path / "eval")[0] == 0
+    records = carjax.load(backbone=siglip, labels=names).predict(table["image"], detect=False)
+    expected = np.mean(
+        [record["cars"][0]["name"] for record in records] == table["name"].to_numpy()
+    )
+    metrics = json.loads((tmp_path / "eval/metrics.json").read_text())["metrics"]
+    assert metrics["test/model/top1"] == pytest.approx(expected)

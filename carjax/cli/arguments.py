@@ -5,12 +5,23 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import carjax
+
 FIELD_PREFIX = "--config."
 FIELDS_HELP = "Any field of the config can be set too, as in --config.train.epochs=5."
 
 
+class _Version(argparse.Action):
+    """As argparse's own action, but it looks the version up only when it is asked for."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(f"carjax {carjax.__version__}")
+        parser.exit()
+
+
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="carjax", description="Fine-grained car recognition.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _add_experiments(commands)
     _add_photo_commands(commands)
@@ -46,7 +57,7 @@ def _command(commands: Any, name: str, handler: str, summary: str) -> argparse.A
         action="append",
         default=[],
         metavar="MODULE",
-        help="import a module that registers your own backbones, heads or sources",
+        help="import a module that registers your own losses, evaluators, heads and so on",
     )
     return command
 
@@ -66,7 +77,7 @@ def _configured(commands: Any, name: str, handler: str, summary: str) -> argpars
 def _add_experiments(commands: Any) -> None:
     train = _configured(commands, "train", "experiments:train", "Train, test and save a model.")
     evaluate = _configured(commands, "eval", "experiments:evaluate", "Test a model on a data set.")
-    evaluate.add_argument("run", type=Path, metavar="RUN")
+    evaluate.add_argument("run", type=Path, nargs="?", metavar="RUN", help="without one, zero-shot")
     for command in (train, evaluate):
         command.add_argument("--workdir", type=Path, metavar="DIR", help="by default under runs/")
         hosts = command.add_argument_group("many hosts, each of which runs the same command")
@@ -77,6 +88,10 @@ def _add_experiments(commands: Any) -> None:
     report = _command(commands, "report", "experiments:report", "Write a report again.")
     report.add_argument("run", type=Path, metavar="RUN")
     report.add_argument("--root", type=Path, metavar="DIR", help="where the photos are now")
+    compare = _command(commands, "compare", "experiments:compare", "Compare finished runs.")
+    compare.add_argument(
+        "runs", type=Path, nargs="+", metavar="RUN", help="the first is the baseline"
+    )
     sweeps = train.add_argument_group("sweeps")
     sweeps.add_argument("--sweep", metavar="NAME", help="run the config file's sweep_NAME")
     sweeps.add_argument(
@@ -126,11 +141,12 @@ def _add_photo_commands(commands: Any) -> None:
             dest="far",
             type=float,
             metavar="RATE",
-            help="such as 0.01; by default, the threshold of the fewest errors",
+            help="such as 0.01; by default, a probability of 0.5 decides",
         )
 
     embed = _command(commands, "embed", "photos:embed", "Save pooled features, a row a photo.")
     embed.add_argument("--output", type=Path, required=True, metavar="FILE.npy")
+    embed.add_argument("--overwrite", action="store_true", help="even a file that is not carjax's")
     network = embed.add_mutually_exclusive_group(required=True)
     network.add_argument("--run", type=Path)
     network.add_argument("--backbone", metavar="NAME")

@@ -7,12 +7,12 @@ from argparse import Namespace
 import jax
 
 import carjax
-from carjax.cli.configs import config_of, without_recipe
+from carjax.cli.configs import config_of
 from carjax.cli.printing import print_run, print_table
 from carjax.devices import is_process_zero
 from carjax.errors import CarjaxError
 from carjax.jobs.sweep import Point, grid, named_sweep, sweep
-from carjax.report.sweep import SUMMARY, rewrite_sweep_report, sweep_table
+from carjax.report.sweep import is_sweep_folder, rewrite_sweep_report, sweep_table
 
 
 def train(arguments: Namespace) -> int:
@@ -35,10 +35,18 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def report(arguments: Namespace) -> None:
-    if (arguments.run / SUMMARY).exists():
+    if is_sweep_folder(arguments.run):
         print(f"Wrote {rewrite_sweep_report(arguments.run)}")
     else:
         print(f"Wrote {carjax.Report(arguments.run, arguments.root).write()}")
+
+
+def compare(arguments: Namespace) -> None:
+    comparison = carjax.compare(*arguments.runs)
+    for table in comparison.tables():
+        print_table(table)
+    if comparison.notice:
+        print(comparison.notice)
 
 
 def _sweep(arguments: Namespace) -> int:
@@ -47,12 +55,14 @@ def _sweep(arguments: Namespace) -> int:
     conclude = None
     if arguments.sweep:
         points, conclude = named_sweep(arguments.config, arguments.sweep, config)
-    points = grid(without_recipe(dict(arguments.grid)), points)
+    points = grid(dict(arguments.grid), points)
     result = sweep(
         config, points, arguments.workdir, arguments.sweep_index, arguments.rank_by, conclude
     )
     if is_process_zero() and len(result.table):
         print_table(sweep_table(result.table, result.rank_by))
+        if result.notice:
+            print(result.notice)
         print(f"sweep.csv, sweep.png and report.html are in {result.workdir}")
     for point, reason in result.failures.items():
         print(f"carjax: error: the point {point} failed: {reason}", file=sys.stderr)

@@ -10,28 +10,26 @@ import numpy as np
 
 from carjax.cli.printing import print_table
 from carjax.cli.records import Record, print_csv, print_json, print_tables
-from carjax.config.defaults import DEFAULT_DETECTOR, DEFAULT_MARGIN
+from carjax.config.defaults import DEFAULT_DETECTOR
+from carjax.data.files import DRAWN_SUFFIX
 from carjax.errors import CarjaxError
 from carjax.inference.drawing import draw
 from carjax.inference.inputs import each_photo
-from carjax.inference.loading import load
-from carjax.inference.recognizer import Recognizer
-from carjax.inference.saved import SavedModel
-from carjax.models.network import Network, Variables
-from carjax.models.pretrained import load_backbone
+from carjax.inference.loading import load, load_features_only
+from carjax.inference.predictor import Predictor
 from carjax.progress import progress_bar
 from carjax.report.tables import Table, printable
-from carjax.storage import atomic_write, fingerprint
+from carjax.storage import atomic_write, cache_folder, file_stamp, fingerprint, write_bytes
 
 
 def predict(arguments: Namespace) -> int:
     zero_shot = {"labels": arguments.labels, "backbone": arguments.backbone}
-    recognizer = _load(arguments, color_run=arguments.color_run, **zero_shot)
+    predictor = _load(arguments, color_run=arguments.color_run, **zero_shot)
     failures = 0
 
     def records() -> Iterator[Record]:
         nonlocal failures
-        for record in recognizer.stream(arguments.photos, arguments.detect):
+        for record in predictor.stream(arguments.photos, arguments.detect):
             failures += "error" in record
             if arguments.draw and "cars" in record:
                 record["drawn"] = _save_drawn(record, arguments.draw)
@@ -40,7 +38,8 @@ def predict(arguments: Namespace) -> int:
     if arguments.json:
         print_json(records())
     elif arguments.csv:
-        print_csv(records(), recognizer.answer_names(), recognizer.part_names())
+        parts = predictor.model.parts
+        print_csv(records(), predictor.heads, parts.settings["names"] if parts else [])
     else:
         print_tables(records())
     return _exit_status(failures)
@@ -67,7 +66,7 @@ def search(arguments: Namespace) -> None:
         return
     rows = [
         [
-            printable(m["image"]),
+            m["image"],
             f"{m['llr']:.2f}",
             f"{m['probability']:.3f}",
             "yes" if m["same"] else "no",
@@ -78,36 +77,53 @@ def search(arguments: Namespace) -> None:
 
 
 def embed(arguments: Namespace) -> int:
-    """A photo that fails gets a row of NaN, so that every later row still matches its photo."""
-    if arguments.output.suffix != ".npy":
-        raise CarjaxError(f"--output should end in .npy, unlike {arguments.output}.")
+    """Writes a row for each photo. One that fails gets NaN, so that later rows stay in step."""
+    output = arguments.output
+    if output.suffix != ".npy":
+        raise CarjaxError(f"--output should end in .npy, unlike {output}.")
+    if output.exists() and not arguments.overwrite and not _receipt(output).exists():
+        raise CarjaxError(
+            f"{output} exists, and is not an earlier output of this command. Choose another"
+            " --output, or add --overwrite."
+        )
+    for given in arguments.photos:
+        if not Path(given).exists() and not Path(given).suffix:
+            raise CarjaxError(f"There is no folder {given}.")
     photos = list(each_photo(arguments.photos))
-    if arguments.run:
-        recognizer = _load(arguments)
-    else:
-        backbone, weights = load_backbone(arguments.backbone)
-        backbone = backbone.configured(arguments.precision or "auto", as_published=True)
-        headless = SavedModel(Network(backbone, {}), Variables(weights, {}, {}), DEFAULT_MARGIN)
-        detector = arguments.detector or DEFAULT_DETECTOR
-        recognizer = Recognizer([headless], detector, exact=arguments.precision == "float32")
-    shape, failures = (len(photos), recognizer.feature_count()), 0
+    options = arguments.detector or DEFAULT_DETECTOR, arguments.precision
+    predictor = (
+        _load(arguments) if arguments.run else load_features_only(arguments.backbone, *options)
+    )
+    shape, failures = (len(photos), predictor.feature_count), 0
     with (
-        atomic_write(arguments.output) as draft,
+        atomic_write(output) as draft,
+        draft.open("wb") as file,
         progress_bar("Embedding", len(photos), "photo") as bar,
     ):
-        rows = np.lib.format.open_memmap(draft, "w+", np.float32, shape)
-        for n, (image, found) in enumerate(recognizer.stream_features(photos, arguments.detect)):
-            if isinstance(found, str):
-                bar.write(f"{image}: {found}. Its row, {n}, is NaN.", sys.stderr)
+        header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        for n, scene in enumerate(predictor.stream_features(photos, arguments.detect)):
+            if scene.error:
+                bar.write(
+                    f"{printable(photos[n])}: {scene.error}. Its row, {n}, is NaN.", sys.stderr
+                )
                 failures += 1
-            rows[n] = np.nan if isinstance(found, str) else found
+            row = np.full(shape[1], np.nan) if scene.error else scene.features
+            file.write(row.astype("<f4").tobytes())
             bar.update()
-        rows.flush()
-    print(f"Wrote {shape[0]} x {shape[1]} features to {arguments.output}.", file=sys.stderr)
+        if failures == len(photos):
+            raise CarjaxError(f"No photo could be embedded, so {output} was not written.")
+    write_bytes(_receipt(output), b"")
+    print(f"Wrote {shape[0]} x {shape[1]} features to {output}.", file=sys.stderr)
     return _exit_status(failures)
 
 
-def _load(arguments: Namespace, **options: Any) -> Recognizer:
+def _receipt(output: Path) -> Path:
+    """Returns the file in the cache that exists if carjax wrote `output` as it now is."""
+    return cache_folder("outputs") / fingerprint(str(output.resolve()), file_stamp(output))
+
+
+def _load(arguments: Namespace, **options: Any) -> Predictor:
     detector = arguments.detector or DEFAULT_DETECTOR
     return load(arguments.run, detector=detector, precision=arguments.precision, **options)
 
@@ -119,9 +135,9 @@ def _exit_status(failures: int) -> int:
 
 
 def _save_drawn(record: Record, folder: Path) -> str:
-    """The name carries a hash of the path, so it overwrites no photo and no other copy."""
+    """Saves a copy whose name has a hash of the path, so that it replaces no other file."""
     photo = Path(record["image"])
-    copy = folder / f"{photo.stem}-{fingerprint(str(photo.resolve()))[:8]}.jpg"
+    copy = folder / f"{photo.stem}-{fingerprint(str(photo.resolve()))[:8]}{DRAWN_SUFFIX}"
     with atomic_write(copy) as draft:
         draw(photo, record["cars"]).save(draft, "JPEG", quality=92)
     return str(copy)

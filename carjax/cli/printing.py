@@ -7,7 +7,7 @@ import rich.box
 import rich.console
 import rich.table
 
-from carjax.report.tables import Table, result_tables
+from carjax.report.tables import Table, printable, result_tables
 
 if TYPE_CHECKING:
     from carjax.jobs.run_folder import Run
@@ -18,9 +18,9 @@ UNBOUNDED_WIDTH = 10_000
 def print_table(table: Table) -> None:
     shown = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for n, heading in enumerate(table.headings):
-        shown.add_column(heading, justify="right" if n else "left", overflow="fold")
+        shown.add_column(printable(heading), justify="right" if n else "left", overflow="fold")
     for row in table.rows:
-        shown.add_row(*row)
+        shown.add_row(*map(printable, row))
     width = None if sys.stdout.isatty() else UNBOUNDED_WIDTH
     console = rich.console.Console(markup=False, emoji=False, highlight=False, width=width)
     console.print(table.title, style="bold", soft_wrap=True)
@@ -31,6 +31,6 @@ def print_table(table: Table) -> None:
 def print_run(run: "Run") -> None:
     for table in result_tables(run.metrics):
         print_table(table)
-    if notice := run.dataset.get("notice"):
+    for notice in filter(None, (run.dataset.get("notice"), run.notice)):
         print(notice)
     print(f"The results are in {run.workdir}")

@@ -3,14 +3,16 @@
 import csv
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from carjax.cli.printing import print_table
 from carjax.data.table import BOX, LEVELS
-from carjax.report.tables import Table, as_text, printable
+from carjax.models.heads import Head
+from carjax.report.tables import Table, as_text, distinct_names, printable
 
 Record = dict[str, Any]
+STATUS = ("level", "unfamiliar", "error")
 
 
 def print_json(records: Iterable[Record]) -> None:
@@ -18,34 +20,35 @@ def print_json(records: Iterable[Record]) -> None:
         print(json.dumps(record), flush=True)
 
 
-def _answers(car: Record) -> dict[str, Record]:
-    named = {key: value for key, value in car.items() if isinstance(value, dict)}
-    return named.pop("attributes", {}) | named
-
-
-def print_csv(records: Iterable[Record], names: list[str], parts: list[str]) -> None:
-    """A row a car, and a row for a photo that has none."""
-    pairs = [column for name in names for column in (name, f"{name}_probability")]
-    columns = ["image", *BOX, *pairs, *parts, "level", "unfamiliar", "error"]
-    writer = csv.DictWriter(sys.stdout, columns, extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
+def print_csv(records: Iterable[Record], heads: Iterable[Head], parts: Sequence[str]) -> None:
+    """Prints a row for each car, and one for a photo that has none."""
+    answers = list(
+        dict.fromkeys((name, head.attribute) for head in heads for name in head.answer_names)
+    )
+    headings = [column for name, _ in answers for column in (name, f"{name}_probability")]
+    # carjax's own columns are named first, so that they keep their names beside a user's.
+    own = ["image", *BOX, *STATUS]
+    headings = distinct_names([*own, *headings, *parts])[len(own) :]
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(as_text, ["image", *BOX, *headings, *STATUS]))
     for record in records:
         for car in record.get("cars") or [{}]:
-            row = record | car | dict(zip(BOX, car.get("box", ()), strict=False))
-            for name, answer in _answers(car).items():
-                row[name] = answer.get("label", answer.get("value"))
-                row[f"{name}_probability"] = answer.get("probability")
-            row |= {part["name"]: _rounded(part["box"]) for part in car.get("parts", ())}
-            writer.writerow({k: as_text(v) if isinstance(v, str) else v for k, v in row.items()})
+            cells = [record["image"], *car.get("box", [None] * len(BOX))]
+            for name, is_attribute in answers:
+                answer = (car.get("attributes", {}) if is_attribute else car).get(name, {})
+                cells += [answer.get("label", answer.get("value")), answer.get("probability")]
+            boxes = {part["name"]: _rounded(part["box"]) for part in car.get("parts", ())}
+            cells += [*map(boxes.get, parts), *map((record | car).get, STATUS)]
+            writer.writerow(as_text(cell) if isinstance(cell, str) else cell for cell in cells)
 
 
 def print_tables(records: Iterable[Record]) -> None:
-    """A table for each photo as it comes, since one table for all would wait for the last."""
+    """Prints a table for each photo as it comes, without waiting for the last."""
     for record in records:
         image = printable(record["image"])
         if rows := [_cells(car) for car in record.get("cars", ())]:
             headings = list(dict.fromkeys(heading for row in rows for heading in row))
-            cells = [[printable(row.get(heading, "")) for heading in headings] for row in rows]
+            cells = [[row.get(heading, "") for heading in headings] for row in rows]
             print_table(Table(image, headings, cells))
             if parts := record["cars"][0].get("parts"):
                 cells = [
@@ -62,8 +65,7 @@ def _cells(car: Record) -> dict[str, str]:
             return f"{answer['value']:.4g}"
         return f"{answer['label']} ({answer['probability']:.0%})"
 
-    answers = _answers(car)
-    cells = {name: shown(answer) for name, answer in answers.items() if name in car}
+    cells = {n: shown(a) for n, a in car.items() if isinstance(a, dict) and n != "attributes"}
     if levels := [level for level in LEVELS if level in car]:
         trusted = "only the make" if car["level"] == "make" else car["level"] or "nothing"
         cells["trusted"] = trusted + ", unlike any trained on" * bool(car["unfamiliar"])

@@ -1,166 +1,176 @@
-"""Every field of a config, at the value that the `fast` recipe gives it."""
+"""Every field of a config, with its default and its meaning. docs/fields.md is made from this."""
 
-from typing import Any
-
-from ml_collections import ConfigDict, FieldReference
-from ml_collections.config_dict import placeholder
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 DEFAULT_BACKBONE = "google/siglip2-base-patch16-224"
 DEFAULT_MARGIN = 0.1
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 CONSTRAINTS = ("null", "box", "mixture", "neighbors")
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
-MAX_SPEED = {
-    "logarithmic": True,
-    "whiten": True,
-    "penalty": 3.0,
-    "text_prior": 0.5,
-    "opposites": "very fast, powerful car / slow, weak car; fast car / slow car;"
-    " supercar / economy car; luxury car / work truck; high-performance car / cheap car;"
-    " car with a high max speed / car with a low max speed; sports car / van",
+POSITIVE, BELOW_ONE, AT_MOST_ONE, AT_LEAST_TWO = "above 0", "below 1", "at most 1", "at least 2"
+
+
+class Field(NamedTuple):
+    """`default` is the value under the `fast` recipe. No number may be negative."""
+
+    default: Any
+    meaning: str
+    allowed: str | tuple[str, ...] | None = None  # One of the limits above, or the choices.
+    kind: type | None = None  # Needed where the default does not show it. A path is `object`.
+
+
+def _path(default: str | None, meaning: str) -> Field:
+    return Field(default, meaning, kind=object)
+
+
+FIELDS: Mapping[str, Field] = {
+    "name": Field("custom", "The start of the default workdir's name."),
+    "recipe": Field("fast", "A named set of values for the fields that you leave alone."),
+    "seed": Field(0, "Seeds the initial weights, batches, augmentation and `photos_per_class`."),
+    "init_from": _path(None, "An earlier run, whose backbone this one starts from."),
+    "losses": Field(("heads",), "The losses that are summed. Settings go in `loss.NAME`."),
+    "evaluators": Field(
+        ("classification", "attributes", "verification"),
+        "What is measured on validation and test photos. Settings go in `evaluator.NAME`.",
+    ),
+    "data.source": Field("custom", "The reader for the data's layout."),
+    "data.root": _path(None, "A folder, a table, or `hf://OWNER/NAME`."),
+    "data.split_lists": _path(None, "For CompCars, a folder with other lists, such as 70/30."),
+    "data.folders": Field("", "What class folders stand for, such as `make/model`."),
+    "data.columns": Field("", "What columns or folder levels mean: `Car Make=make,Trim=ignore`."),
+    "data.box_format": Field(
+        "", "`xyxy`, `xywh`, `cxcywh` or `yxyx`, perhaps with `_normalized` or `_percent`."
+    ),
+    "data.exclude": _path(None, "A table of photos to leave out."),
+    "data.crop": Field(
+        "box",
+        "Crop to the data's boxes, to the largest detected car, or not at all.",
+        ("box", "detector", "none"),
+    ),
+    "data.detector": _path(DEFAULT_DETECTOR, "The detector's Hub id or folder."),
+    "data.margin": Field(DEFAULT_MARGIN, "Added on each side of a box, as a fraction of its size."),
+    "data.val_fraction": Field(0.1, "Held out for validation, if the data has none.", BELOW_ONE),
+    "data.test_fraction": Field(0.2, "Held out for testing, if the data has none.", BELOW_ONE),
+    "data.set_aside": Field(0.0, "The fraction of models kept for verification alone.", BELOW_ONE),
+    "data.tune_on_verification": Field(
+        0.0, "The fraction of the verifier's models that is trained on instead.", BELOW_ONE
+    ),
+    "data.split_seed": Field(0, "Seeds the splits, so that runs of several seeds share them."),
+    "data.viewpoint": Field(None, "Train and test on this viewpoint alone.", kind=str),
+    "data.part": Field(None, "Train and test on close-ups of this part alone.", kind=str),
+    "data.photos_per_class": Field(None, "Train on at most this many of each.", POSITIVE, int),
+    "data.workers": Field(None, "Threads that decode photos. Unset is one a core.", POSITIVE, int),
+    "model.backbone": _path(DEFAULT_BACKBONE, "A Hub id, a folder, or a listed name."),
+    "model.pretrained": Field(True, "False starts from random weights."),
+    "model.frozen": Field("all", "The last frozen stage, such as `block_9`, or `all` or `none`."),
+    "model.image_size": Field(None, "In pixels. Unset is the backbone's own.", kind=int),
+    "model.ellipse": Field(False, "Blank each crop's corners, as Sighthound does for color."),
+    "model.precision": Field("auto", "The arithmetic of the backbone's products.", PRECISIONS),
+    "augment.flip": Field(False, "Mirror half of the photos."),
+    "augment.rotation": Field(0.0, "Rotate by at most this many degrees, either way."),
+    "augment.quarter_turns": Field(0.0, "The chance of a turn by 90, 180 or 270°.", AT_MOST_ONE),
+    "augment.translation": Field(0.0, "Shift by at most this fraction of the side.", AT_MOST_ONE),
+    "augment.crop": Field(0.0, "Crop away at most this fraction of the area.", BELOW_ONE),
+    "augment.noise": Field(0.0, "Gaussian noise, as a fraction of the pixels' range.", AT_MOST_ONE),
+    "augment.motion_blur": Field(0.0, "Blur over at most this fraction of the side.", AT_MOST_ONE),
+    "augment.grayscale": Field(0.0, "The chance of removing all color.", AT_MOST_ONE),
+    "augment.erasing": Field(0.0, "The chance of covering a rectangle with noise.", AT_MOST_ONE),
+    "augment.mixup": Field(0.0, "The alpha of mixup's Beta distribution."),
+    "train.epochs": Field(20, "Passes over the training photos.", POSITIVE),
+    "train.batch_size": Field(256, "Photos in a step, over all devices and hosts.", POSITIVE),
+    "train.accumulate": Field(1, "Split a batch into this many microbatches.", POSITIVE),
+    "train.optimizer": Field("adamw", "SGD has a momentum of 0.9.", ("adamw", "sgd")),
+    "train.learning_rate": Field(3e-3, "The heads' peak learning rate.", POSITIVE),
+    "train.backbone_rate": Field(
+        None, "The backbone's rate, as a fraction of the heads'. Unset is its family's.", kind=float
+    ),
+    "train.layer_decay": Field(1.0, "Each stage's rate, as a fraction of the next's.", POSITIVE),
+    "train.schedule": Field(
+        "cosine",
+        "`step` divides the rate by ten halfway.",
+        ("cosine", "linear", "constant", "step"),
+    ),
+    "train.warmup": Field(0.05, "The fraction of the steps over which the rate rises.", BELOW_ONE),
+    "train.weight_decay": Field(0.0, "On the backbone's kernels. Heads have their own penalty."),
+    "train.clip_norm": Field(0.0, "Clip the backbone's gradient to this norm. Zero does not."),
+    "train.balanced": Field(False, "Sample every class equally often."),
+    "train.average": Field(
+        0.0, "Keep an EMA of the weights, over about this last fraction of the steps.", AT_MOST_ONE
+    ),
+    "train.angular_margin": Field(0.0, "Adds the `arcface` loss, with this margin in radians."),
+    "train.probe_epochs": Field(0, "Epochs in which the heads first train alone."),
+    "train.refit": Field(True, "After validation, train again with the validation photos too."),
+    "train.checkpoint_minutes": Field(5.0, "The longest time between two checkpoints."),
+    "eval.every": Field(10, "Epochs between validations. The last epoch has one too.", POSITIVE),
+    "eval.batch_size": Field(None, "For passes with no gradient.", POSITIVE, int),
+    "eval.only": Field(False, "Train nothing, and test the run that `init_from` names."),
+    "eval.known_models_only": Field(False, "In an evaluation, skip models that the run lacks."),
+    "eval.report": Field(True, "False leaves report.html to `carjax report`."),
+    "parts.enabled": Field(False, "Detect the object and its parts, and classify their features."),
+    "parts.proposals": Field(
+        "learned", "Where region proposals come from.", ("learned", "selective_search")
+    ),
+    "parts.constraint": Field("neighbors", "The geometric constraint on parts.", CONSTRAINTS),
+    "parts.given_box": Field(False, "Classify from the data's object boxes, not detected ones."),
+    "parts.stage": Field(
+        None, "The stage whose map the detectors read. Unset is the last fine one.", kind=str
+    ),
+    "parts.batch_size": Field(8, "The detectors'. The classifier's is `train`'s.", POSITIVE),
+    "parts.jitter": Field(0.3, "A map's edges move by up to half this fraction.", BELOW_ONE),
+    "parts.main": Field(
+        "bumper,hood,glass,light",
+        "Parts with one of these words in their names, or else all, are averaged and classified.",
+    ),
+    "parts.weight": Field(0.5, "Of a part's features in the classifier, against the object's."),
+    "verifier.enabled": Field(True, 'Fit and test the "same model?" verifier.'),
+    "verifier.pca_sizes": Field((20, 50, 75, 100, 200), "Folds choose among these.", POSITIVE),
+    "verifier.folds": Field(5, "Folds of whole models, for choosing thresholds.", AT_LEAST_TWO),
+    "verifier.rounds": Field(5, "Iterations of EM."),
+    "verifier.exact": Field(True, "False takes the 2012 paper's approximate update."),
+    "verifier.smoothing": Field(0.1, "The multiple of W that is added to B."),
+    "verifier.normalize": Field(True, "Length-normalize the projected features before scoring."),
+    "verifier.svm": Field(False, "Also fit the CompCars paper's polynomial SVM."),
 }
 
-
-def head(kind: str, **changes: Any) -> ConfigDict:
-    """A head's settings. The defaults are an attribute's, and leave the other heads untouched."""
-    settings = ConfigDict(
-        {
-            "kind": kind,  # tree, categorical or continuous.
-            "attribute": True,  # False scores it as a classifier, on the test photos.
-            "weight": 1.0,  # Of its loss. Zero removes the head.
-            "backbone_share": 0.0,  # How much of its gradient reaches a backbone that is tuned.
-            "penalty": 1.0,  # On the squared weights, for each photo.
-            "prior": 0.0,  # The same, for all photos together, so it fades as they grow.
-            "label_smoothing": 0.0,
-            "text_prior": 0.0,  # At most this weight on zero-shot logits. For a frozen SigLIP.
-            "whiten": False,  # Damp what varies within its classes. For a frozen backbone.
-            "logarithmic": False,  # Learn a measure's logarithm, if it is always above zero.
-            "opposites": "",  # A measure's text prior: "high / low; high / low".
-        }
-    )
-    settings.update(changes)
-    return settings
-
-
-def classifier(kind: str, **changes: Any) -> ConfigDict:
-    usual = {"attribute": False, "backbone_share": 1.0, "penalty": 0.0, "prior": 200.0}
-    return head(kind, **usual | {"whiten": True, "text_prior": 0.4} | changes)
-
-
-def default_config() -> ConfigDict:
-    return ConfigDict(
-        {
-            "name": "custom",
-            "recipe": "fast",
-            "seed": 0,
-            "init_from": _path(),  # An earlier run, whose backbone this one starts from.
-            "data": _data(),
-            "model": {
-                "backbone": _path(DEFAULT_BACKBONE),  # A Hub id, a folder, or a listed name.
-                "pretrained": True,  # False trains from scratch.
-                "frozen": "all",  # The last frozen stage, such as block_9, or all, or none.
-                "image_size": placeholder(int),  # By default, the backbone's own.
-                "ellipse": False,  # Blank the corners, as the Sighthound paper does for color.
-                "precision": "auto",  # Of the backbone's products: float32, bfloat16 or int8.
-            },
-            "heads": {
-                "tree": classifier("tree", structure="tree"),
-                "max_speed": head("continuous", **MAX_SPEED),
-                "displacement": head("continuous"),
-                "doors": head("categorical"),
-                "seats": head("categorical"),
-                "type": head("categorical", text_prior=1.0),
-                "other": head("auto"),  # For any further column of attributes.
-            },
-            "augment": {
-                "flip": False,
-                **dict.fromkeys(("rotation", "quarter_turns", "translation", "crop"), 0.0),
-                **dict.fromkeys(("noise", "motion_blur", "grayscale", "erasing", "mixup"), 0.0),
-            },
-            "train": _train(),
-            "eval": {
-                "every": 10,  # Epochs between validations. The last epoch always has one.
-                "batch_size": placeholder(int),  # Of any pass that learns nothing.
-                "only": False,  # Train nothing, and test the run that `init_from` names.
-                "known_models_only": False,  # Leave out test photos of models never trained on.
-                "report": True,  # False leaves report.html to `carjax report`.
-            },
-            "parts": _parts(),
-            "verifier": {
-                "enabled": True,
-                "pca_sizes": (20, 50, 75, 100, 200),  # Held-out models choose among them.
-                "folds": 5,
-                "rounds": 5,  # Of EM.
-                "exact": True,  # False takes the 2012 paper's approximate update.
-                "smoothing": 0.1,  # How much of W is added to B.
-                "normalize": True,  # Give the projected features one length before scoring them.
-                "svm": False,  # Also fit the CompCars paper's polynomial SVM.
-            },
-        }
-    )
-
-
-def _data() -> dict[str, Any]:
-    return {
-        "source": "custom",
-        "root": _path(),
-        "split_lists": _path(),  # CompCars: a folder with other lists, as for 70/30.
-        "folders": "",  # What class folders stand for, such as make/model. By default, their depth.
-        "columns": "",  # How to read a table's columns, where its headers do not say.
-        "box_format": "",  # The convention of a table's boxes, where its headers do not say.
-        "exclude": _path(),  # A CSV table of photos to leave out.
-        "crop": "box",  # Or detector, or none for the whole photo.
-        "detector": _path(DEFAULT_DETECTOR),  # A Hub id or a folder.
-        "margin": DEFAULT_MARGIN,  # Added on each side of a box, as a share of its size.
-        "val_fraction": 0.1,  # Of the training photos, unless the source has its own.
-        "test_fraction": 0.2,  # The same.
-        "set_aside": 0.0,  # A share of the models that is kept for verification alone.
-        "tune_on_verification": 0.0,  # A share of the verifier's models that is trained on instead.
-        "split_seed": 0,  # Apart from `seed`, so that runs of several seeds share their splits.
-        "viewpoint": placeholder(str),  # Train and test on this one alone.
-        "part": placeholder(str),  # The same, for close-ups.
-        "photos_per_class": placeholder(int),  # Train on at most so many.
-        "workers": placeholder(int),  # Threads that decode photos. By default, one a core.
-    }
-
-
-def _train() -> dict[str, Any]:
-    return {
-        "epochs": 20,
-        "batch_size": 256,  # Over all devices and hosts.
-        "accumulate": 1,  # Take each batch in so many pieces, to save memory.
-        "optimizer": "adamw",  # Or sgd, with momentum 0.9.
-        "learning_rate": 3e-3,  # Of the heads.
-        "backbone_rate": placeholder(float),  # As a share of that. By default, its family's.
-        "layer_decay": 1.0,  # Each stage's rate, as a share of the next one's.
-        "schedule": "cosine",  # Or linear, constant, or step: a tenth from halfway.
-        "warmup": 0.05,  # As a share of the steps.
-        "weight_decay": 0.0,  # On the backbone's kernels. Heads have their own penalty.
-        "clip_norm": 0.0,  # Of the backbone's gradient. Zero turns it off.
-        "balanced": False,  # Draw every class equally often.
-        "average": 0.0,  # Keep the mean of the weights over about this last share of the steps.
-        "angular_margin": 0.0,  # In radians. Adds an ArcFace loss over models, for verification.
-        "probe_epochs": 0,  # Train the heads alone first.
-        "refit": True,  # After validation, train again with the validation photos.
-        "checkpoint_minutes": 5.0,  # The longest wait. Every validation saves one too.
-    }
-
-
-def _parts() -> dict[str, Any]:
-    return {
-        "enabled": False,  # Part-based R-CNN: detect the object and its parts, then classify.
-        "proposals": "learned",  # Or selective_search.
-        "constraint": "neighbors",  # Or null, box or mixture. The detectors are scored under all.
-        "given_box": False,  # Classify from the data's own object boxes, not the detected ones.
-        "stage": placeholder(str),  # Whose map the detectors read. By default, the last fine one.
-        "batch_size": 8,  # Of the detectors. train.batch_size is the classifier's.
-        "jitter": 0.3,  # In training, each edge of a map moves by at most half this share.
-        # Parts with one of these words in their names, or else all, are averaged and classified.
-        "main": "bumper,hood,glass,light",
-        "weight": 0.5,  # Of a part's features in the classifier, against the object's.
-    }
-
-
-def _path(default: str | None = None) -> FieldReference:
-    """A field that takes text or a `pathlib.Path`."""
-    return FieldReference(default, field_type=object)
+# The fields of each `heads.NAME`, at an attribute's defaults.
+HEAD_FIELDS: Mapping[str, Field] = {
+    "kind": Field("auto", "`tree`, `categorical`, `continuous`, or a kind that you register."),
+    "attribute": Field(True, "False makes it a classifier, which is scored on the test split."),
+    "weight": Field(1.0, "The weight of its loss. Zero removes the head."),
+    "backbone_share": Field(0.0, "The fraction of its gradient that reaches a tuned backbone."),
+    "penalty": Field(1.0, "An L2 penalty on the distance from its initial weights."),
+    "prior": Field(0.0, "A further L2 penalty, which is divided by the number of photos."),
+    "label_smoothing": Field(0.0, "Label smoothing, for a head with classes.", AT_MOST_ONE),
+    "text_prior": Field(0.0, "The most weight on the zero-shot classifier that it starts from."),
+    "whiten": Field(False, "Shrink the directions in which features vary within its classes."),
+    "logarithmic": Field(False, "Learn a measure's logarithm, if it is always above zero."),
+    "opposites": Field("", "A measure's text prior, as `high / low; high / low`."),
+}
+STRUCTURE = Field("tree", "For a tree. The others are ablations.", ("tree", "flat", "independent"))
+CLASSIFIER: Mapping[str, Any] = {
+    "attribute": False,
+    "backbone_share": 1.0,
+    "penalty": 0.0,
+    "prior": 200.0,
+    "whiten": True,
+    "text_prior": 0.4,
+}
+HEADS: Mapping[str, Mapping[str, Any]] = {
+    "tree": {"kind": "tree", **CLASSIFIER},
+    "max_speed": {
+        "kind": "continuous",
+        "logarithmic": True,
+        "whiten": True,
+        "penalty": 3.0,
+        "text_prior": 0.5,
+        "opposites": "very fast, powerful car / slow, weak car; fast car / slow car;"
+        " supercar / economy car; luxury car / work truck; high-performance car / cheap car;"
+        " car with a high max speed / car with a low max speed; sports car / van",
+    },
+    "displacement": {"kind": "continuous"},
+    "doors": {"kind": "categorical"},
+    "seats": {"kind": "categorical"},
+    "type": {"kind": "categorical", "text_prior": 1.0},
+    "other": {"kind": "auto"},  # For every further column of attributes.
+}

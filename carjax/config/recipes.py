@@ -3,18 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ml_collections import ConfigDict
-
-from carjax.config.defaults import default_config
-from carjax.config.overrides import override
-from carjax.errors import CarjaxError
-
 Changes = Mapping[str, Any]
+# A path that starts with this reaches every head that is not an attribute.
+EVERY_CLASSIFIER = "heads.*."
 
 TUNED: Changes = {
     "model.frozen": "none",
-    "heads.tree.whiten": False,
-    "heads.tree.prior": 0.0,
+    "heads.*.whiten": False,
+    "heads.*.prior": 0.0,
     "train.refit": False,
     "augment.flip": True,
 }
@@ -48,7 +44,7 @@ RECIPES: dict[str, Changes] = {
     "best": {"model.backbone": "google/siglip2-large-patch16-256"},
     "finetune": {
         **TUNED,
-        "heads.tree.label_smoothing": 0.1,
+        "heads.*.label_smoothing": 0.1,
         "augment.crop": 0.4,
         "train.epochs": 8,
         "train.batch_size": 32,
@@ -60,34 +56,3 @@ RECIPES: dict[str, Changes] = {
         "eval.every": 4,
     },
 }
-SHORTHANDS = {"backbone": "model.backbone"}
-
-
-def make_config(
-    arg: str | None, changes: Changes, recipes: Mapping[str, Changes] | None = None
-) -> ConfigDict:
-    """Builds what a config file's `get_config(arg)` returns.
-
-    Args:
-      arg: the user's text after the file's name, such as `recipe=finetune,backbone=NAME`.
-      changes: how this experiment differs from the defaults. A whole new head may be among them.
-      recipes: further recipes, or further changes for the usual ones.
-    """
-    options = _parse(arg or "")
-    recipe, recipes = options.get("recipe", "fast"), recipes or {}
-    if recipe not in (known := {**RECIPES, **recipes}):
-        raise CarjaxError(f"There is no recipe {recipe!r} here, only {', '.join(known)}.")
-    config = default_config()
-    for layer in (changes, RECIPES.get(recipe, {}), recipes.get(recipe, {}), options):
-        override(config, {SHORTHANDS.get(path, path): value for path, value in layer.items()})
-    return config.lock()
-
-
-def _parse(arg: str) -> dict[str, str]:
-    options = {}
-    for option in filter(str.strip, arg.split(",")):
-        key, equals, value = option.partition("=")
-        if not equals:
-            raise CarjaxError(f"Write a config's options as key=value, such as recipe={option}.")
-        options[key.strip()] = value.strip()
-    return options

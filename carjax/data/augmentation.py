@@ -13,27 +13,27 @@ BLUR_TAPS = 5
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Zero turns a change off. Flipping is apart, since both of its views can be cached."""
+    """Zero turns a change off. Flipping is done while loading, since both views can be cached."""
 
     rotation: float = 0  # At most this many degrees, either way.
     quarter_turns: float = 0  # The chance of a turn by 90, 180 or 270 degrees.
-    translation: float = 0  # At most this share of the side.
-    crop: float = 0  # A random resized crop cuts away at most this share of the area.
-    noise: float = 0  # Gaussian, with this deviation as a share of the pixels' range.
-    motion_blur: float = 0  # A streak of at most this share of the side.
+    translation: float = 0  # At most this fraction of the side.
+    crop: float = 0  # A random resized crop cuts away at most this fraction of the area.
+    noise: float = 0  # Gaussian, with this deviation as a fraction of the pixels' range.
+    motion_blur: float = 0  # A streak of at most this fraction of the side.
     grayscale: float = 0  # The chance of losing all color.
     erasing: float = 0  # The chance of a rectangle being painted over with noise.
-    mixup: float = 0  # The parameter of the Beta distribution of the shares.
+    mixup: float = 0  # The parameter of the Beta distribution of the weights.
 
     def __bool__(self) -> bool:
         return any(astuple(self))
 
     def __call__(self, key: jax.Array, images: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Changed images from 0 to 255, and each one's motion, for `move_boxes`."""
+        """Returns float images from 0 to 255, and each one's affine map for `move_boxes`."""
         return jax.vmap(self._change)(jax.random.split(key, len(images)), images.astype(float))
 
     def mix(self, key: jax.Array, images: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Blends each image with the one before it, and returns its own share."""
+        """Blends each image with the one before it, and returns the weight that it keeps."""
         own = jax.random.beta(key, self.mixup, self.mixup, (len(images),))
         own = jnp.maximum(own, 1 - own)
         others = jnp.roll(images, 1, axis=0)
@@ -57,7 +57,7 @@ class Augmentation:
         return image.clip(0, 255), motion
 
     def _random_motion(self, key: jax.Array) -> jax.Array:
-        """An affine map of (x, y, 1), where the photo spans -1/2 to 1/2."""
+        """Draws an affine map of (x, y, 1), where the photo spans -1/2 to 1/2."""
         tilt, turn, turns, area, aspect, *places = jax.random.uniform(key, (9,))
         angle = jnp.deg2rad((2 * tilt - 1) * self.rotation)
         angle += (turn < self.quarter_turns) * (1 + jnp.floor(3 * turns)) * jnp.pi / 2
@@ -70,23 +70,21 @@ class Augmentation:
         return jnp.eye(3).at[:2, :2].set(linear).at[:2, 2].set(offset)
 
 
-def flip(images: jax.Array, flipped: jax.Array) -> jax.Array:
-    return jnp.where(flipped[:, None, None, None], images[:, :, ::-1], images)
-
-
 def flip_boxes(boxes: jax.Array, parts: Sequence[str], flipped: jax.Array) -> jax.Array:
-    """Mirrors boxes [photo, part, 4], in shares of the photo. A left part becomes the right one."""
-    twins = [
+    """Mirrors normalized boxes [photo, part, 4]. A left part becomes the right one."""
+    opposites = [
         part.replace("left", "right") if "left" in part else part.replace("right", "left")
         for part in parts
     ]
-    order = [parts.index(twin) if twin in parts else n for n, twin in enumerate(twins)]
+    order = [
+        parts.index(opposite) if opposite in parts else n for n, opposite in enumerate(opposites)
+    ]
     x1, y1, x2, y2 = jnp.unstack(boxes[:, jnp.array(order)] if parts else boxes, axis=-1)
     return jnp.where(flipped[:, None, None], jnp.stack([1 - x2, y1, 1 - x1, y2], -1), boxes)
 
 
 def move_boxes(boxes: jax.Array, motions: jax.Array) -> jax.Array:
-    """The upright boxes around moved ones [photo, part, 4], clipped to the photo."""
+    """Returns the axis-aligned boxes around moved ones [photo, part, 4], clipped to the photo."""
     corners = boxes[..., jnp.array([[0, 1], [2, 1], [0, 3], [2, 3]])] - 0.5
     moved = jnp.einsum("nij,npcj->npci", motions[:, :2, :2], corners, precision="highest")
     moved += motions[:, None, None, :2, 2] + 0.5

@@ -22,6 +22,7 @@ COMPANIONS = (
     *(".txt", ".csv", ".tsv", ".xlsx", ".parquet", ".json", ".jsonl", ".xml", ".yaml", ".yml"),
     *(".mat", ".names", ".cache", ".md", ".xmp", ".aae", ".db", ".ini", "readme", "license"),
 )
+DRAWN_SUFFIX = ".carjax.jpg"  # Of the copies that `predict --draw` saves.
 OUTPUT_MARKERS = ((".carjax",), ("identity.json", "config.json"), ("sweep.json",))
 
 
@@ -42,6 +43,8 @@ def find_photos(folder: Path) -> Iterator[str]:
     """Yields every photo under a folder in sorted order, then logs what else was there."""
     others: Counter[str] = Counter()
     for path in _find_files(folder, frozenset()):
+        if path.endswith(DRAWN_SUFFIX):
+            continue
         if path.lower().endswith(SUFFIXES):
             yield path
         elif not path.lower().endswith(COMPANIONS):

@@ -57,33 +57,6 @@ class Cropper:
             min(y2 + down, height),
         )
 
-    def from_bytes(
-        self, content: bytes | Image.Image, box: Sequence[float] | None = None
-    ) -> np.ndarray:
-        from carjax.data.photo import Photo
-
-        return Photo.open(content).crop(self, box)
-
-    from_image = from_bytes
-
-
-@contextmanager
-def opened(content: bytes) -> Iterator[Image.Image]:
-    with decoding_errors():
-        yield open_image(content)
-
-
-def upright_rgb(photo: Image.Image) -> Image.Image:
-    from carjax.data.photo import Photo
-
-    return Photo(photo).image()
-
-
-def upright_size(photo: Image.Image) -> tuple[int, int]:
-    from carjax.data.photo import Photo
-
-    return Photo(photo).size
-
 
 @contextmanager
 def decoding_errors() -> Iterator[None]:

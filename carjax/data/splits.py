@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import polars as pl
+from ml_collections import ConfigDict
 
 from carjax.data.duplicates import GROUP, IS_GROUPED
 from carjax.data.pairs import draw_pairs
@@ -26,6 +27,26 @@ log = logging.getLogger(__name__)
 
 TEST_PAIRS = 10_000  # Positive pairs, and as many negative, of each difficulty, as in CompCars.
 MODEL_FOLDS = 20  # A fraction of the models is chosen as a number of these folds.
+
+
+def with_splits(dataset: Dataset, settings: ConfigDict, run_seed: int = 0) -> Dataset:
+    """Makes the splits that the config asks for and the source lacks.
+
+    `run_seed` changes only which photos `photos_per_class` keeps.
+    """
+    seed = settings.split_seed
+    if settings.set_aside:
+        dataset = set_models_aside(dataset, settings.set_aside, seed)
+    if settings.tune_on_verification:
+        dataset = tune_on_verification(dataset, settings.tune_on_verification, seed)
+    if TEST not in dataset.table["split"]:
+        dataset = dataset.with_table(hold_out(dataset.table, TEST, settings.test_fraction, seed))
+    if settings.photos_per_class:
+        table = keep_few(dataset.table, settings.photos_per_class, seed + run_seed)
+        dataset = replace(dataset.with_table(table), split_name="unofficial")
+    if VAL not in dataset.table["split"]:
+        dataset = dataset.with_table(hold_out(dataset.table, VAL, settings.val_fraction, seed))
+    return dataset
 
 
 def hold_out(table: pl.DataFrame, split: str, fraction: float, seed: int) -> pl.DataFrame:

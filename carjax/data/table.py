@@ -114,6 +114,8 @@ class Dataset:
     reading: Mapping[str, str] = field(default_factory=dict)
     # The convention in which the user's boxes were read, such as xywh. Empty for a fixed layout.
     box_format: str = ""
+    # The data as its annotations list it, if this is what is left once the photos have been read.
+    listed: "Dataset | None" = None
 
     def rows(self, *splits: str) -> pl.DataFrame:
         """Returns the rows in any of `splits`."""

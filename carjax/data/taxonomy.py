@@ -27,6 +27,12 @@ def class_name(path: Sequence[str | None]) -> str:
     return " ".join(filter(None, path))
 
 
+def full_name(level: str) -> pl.Expr:
+    """Returns a row's labels down to `level` as one name, or null if it has none at that level."""
+    path = pl.concat_str(LEVELS[: LEVELS.index(level) + 1], separator=" ", ignore_nulls=True)
+    return pl.when(pl.col(level).is_not_null()).then(path)
+
+
 @dataclass(frozen=True)
 class Taxonomy:
     """A tree of classes, stored as the path from the root to each leaf, in class order."""

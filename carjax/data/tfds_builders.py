@@ -11,10 +11,9 @@ import tensorflow_datasets as tfds
 from ml_collections import ConfigDict
 
 from carjax.data.files import read_photo
-from carjax.data.loading import checked_dataset, listed_dataset
+from carjax.data.loading import load_dataset
 from carjax.data.table import LEVELS, Dataset
 from carjax.data.taxonomy import Taxonomy, class_name
-from carjax.data.validation import tolerate_a_few
 from carjax.errors import CarjaxError
 
 
@@ -72,11 +71,10 @@ class StanfordCars(Cars):
 
 def prepare(settings: ConfigDict, folder: Path) -> Path:
     """Writes the shards under `folder`, and returns the folder to give as `data.root`."""
-    listed = listed_dataset(settings)
+    validated = load_dataset(settings)
+    listed = validated.listed or validated
     if len(listed.parts):
         raise CarjaxError("Shards do not hold part boxes. Train on the folder as it is.")
-    validated = checked_dataset(listed, settings)
-    tolerate_a_few(validated)
     readable = listed.table.filter(pl.col("id").is_in(validated.table["id"].implode()))
     dataset = replace(listed.with_table(readable), unreadable=validated.unreadable)
     kind = {"compcars": Compcars, "stanford_cars": StanfordCars}.get(dataset.name, Cars)

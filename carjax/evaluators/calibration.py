@@ -1,52 +1,56 @@
-"""Temperature scaling, so that a probability of 0.9 is right nine times in ten."""
+"""Temperature scaling, and the max-logit score below which a car is unfamiliar."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from carjax.models.heads.head import Arrays, Parameters
-from carjax.models.network import Network, Variables
+from carjax.models.heads import Head, Tree
+from carjax.models.heads.head import Arrays
 
-# The factors on the logits that are tried: from 1/8 to 32, in steps of 4%.
-SHARPNESSES = np.geomspace(1 / 8, 32, 129)
-MOST_PHOTOS = 5_000
+# The temperatures that are tried, in steps of 4%.
+TEMPERATURES = 1 / np.geomspace(1 / 8, 32, 129)
+MAX_PHOTOS = 5_000
+# The fraction of held-out photos, all of known cars, that are called unfamiliar.
+FALSE_ALARM_RATE = 0.03
 
 
-def fit_sharpness(
-    network: Network, variables: Variables, embeddings: np.ndarray, labels: dict[str, Arrays]
-) -> dict[str, float]:
-    """For each head, the factor on its logits under which the validation labels are likeliest."""
-    variables = jax.device_get(variables._replace(backbone={}))
-    sharpness = {}
-    for name, head in network.heads.items():
-        if not head.has_logits:
+@dataclass(frozen=True)
+class Calibration:
+    temperatures: Mapping[str, float] = field(default_factory=dict)
+    unfamiliar_below: float | None = None
+
+
+def calibrate(
+    heads: Mapping[str, Head], outputs: Arrays, labels: Mapping[str, Arrays]
+) -> Calibration:
+    """Fits on held-out photos. `outputs` and `labels` are by head, with a row a photo."""
+    temperatures, unfamiliar_below = {}, None
+    for name, head in heads.items():
+        rows = np.flatnonzero(np.any([label >= 0 for label in labels[name].values()], axis=0))
+        if not head.has_logits or not len(rows):
             continue
-        labelled = np.flatnonzero(np.any([label >= 0 for label in labels[name].values()], axis=0))
-        if len(labelled):
-            rows = labelled[:: -(-len(labelled) // MOST_PHOTOS)]
-            known = {level: label[rows] for level, label in labels[name].items()}
-            losses = _losses(network, name, variables, embeddings[rows], known)
-            sharpness[name] = float(SHARPNESSES[np.argmin(losses)])
-    return sharpness
+        rows = rows[:: -(-len(rows) // MAX_PHOTOS)]
+        known = {level: label[rows] for level, label in labels[name].items()}
+        losses, scores = _losses_and_max_logits(head, outputs[name][rows], known)
+        temperatures[name] = float(TEMPERATURES[np.argmin(losses)])
+        if scores is not None:
+            unfamiliar_below = float(np.quantile(scores, FALSE_ALARM_RATE)) / temperatures[name]
+    return Calibration(temperatures, unfamiliar_below)
 
 
-def sharpened(heads: dict[str, Parameters], sharpness: dict[str, float]) -> dict[str, Parameters]:
-    """The factor goes into a head's last layer, so a saved model needs nothing beside it."""
-    return {
-        name: layer | {key: layer[key] * sharpness.get(name, 1) for key in ("kernel", "bias")}
-        for name, layer in heads.items()
-    }
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _losses(
-    network: Network, name: str, variables: Variables, embeddings: jax.Array, labels: Arrays
-) -> jax.Array:
-    head = network.heads[name]
-    outputs = network.outputs(name, variables, embeddings)
+@partial(jax.jit, static_argnums=0)
+def _losses_and_max_logits(
+    head: Head, logits: jax.Array, labels: Arrays
+) -> tuple[jax.Array, jax.Array | None]:
+    """Returns the negative log-likelihood at each temperature, and a tree's max-logit scores."""
     # A few photos, all of them right, are no proof that the head is never wrong.
-    doubt = 1 / (len(embeddings) + 2)
-    factors = jnp.array(SHARPNESSES)
-    return jax.lax.map(lambda factor: head.loss(factor * outputs, labels, doubt).sum(), factors)
+    smoothing = 1 / (len(logits) + 2)
+    losses = jax.lax.map(
+        lambda temperature: head.loss(logits / temperature, labels, smoothing).sum(),
+        jnp.array(TEMPERATURES),
+    )
+    return losses, head.predict(logits)["max_logit"] if isinstance(head, Tree) else None

@@ -4,16 +4,16 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
+from carjax.data.photo import Photo, PhotoLike
 from carjax.data.table import LEVELS
 from carjax.fonts import load_font
-from carjax.inference.inputs import Photo, upright
 from carjax.parts.drawing import draw_parts
 
 INK, PAPER = "#10151c", "#ffd23f"
 
 
 def trusted_name(car: dict[str, Any]) -> str:
-    """The name as far as it can be trusted, and the rest of it as a guess."""
+    """Returns the name as far as it is trusted, and the rest of it as a guess."""
     levels = [level for level in LEVELS if level in car]
     depth = levels.index(car["level"]) + 1 if car.get("level") else 0
     labels = [car[level]["label"] for level in levels]
@@ -21,9 +21,9 @@ def trusted_name(car: dict[str, Any]) -> str:
     return " ".join([*labels[:depth], guess]).strip()
 
 
-def draw(photo: Photo, cars: list[dict[str, Any]]) -> Image.Image:
-    """`cars` are as `predict` returns them for this photo."""
-    image = upright(photo).copy()
+def draw(photo: PhotoLike, cars: list[dict[str, Any]]) -> Image.Image:
+    """Returns a copy of the photo with the boxes and names of `cars`, as `predict` gave them."""
+    image = Photo.open(photo).image().copy()
     pen, size = ImageDraw.Draw(image), max(12, max(image.size) // 40)
     font, pad = load_font(size), size // 4
     for car in reversed(cars):

@@ -1,111 +1,104 @@
-"""Turns what a user calls photos (paths, folders, PIL images, arrays) into crops of cars."""
+"""Turns what a caller gives as photos and boxes into a stream of single photos."""
 
+import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from carjax.data.files import find_photos, read_photo
-from carjax.data.images import Cropper, UnreadablePhoto, opened, upright_rgb, upright_size
+from carjax.data.files import find_photos
+from carjax.data.images import UnreadablePhoto
+from carjax.data.photo import PhotoLike, is_photo
 from carjax.errors import CarjaxError
-from carjax.models.detector import Detector
 
-Photo = str | os.PathLike[str] | Image.Image | np.ndarray
-Photos = Photo | Iterable[Photo]
+# One photo, a folder, or any nesting of these in lists or streams.
+Photos = Any
+NO_CAR = "no car was found. If all of the photo is the car, turn detection off"
 
 
-@dataclass(frozen=True)
-class Cars:
-    """The cars of one photo, the largest first. `crops` has a list for each cropper."""
+@dataclass
+class Scene:
+    """One photo on its way through the stages. Each array has a row a car, the largest first."""
 
-    image: str | None
-    boxes: list[list[float]] = field(default_factory=list)
-    scores: list[float] = field(default_factory=list)  # The detector's, if it was used.
-    crops: list[list[np.ndarray]] = field(default_factory=list)
+    given: PhotoLike
+    boxes: Any = None
+    photo: Any = None  # The opened `Photo`, while its pixels are needed.
+    details: dict[str, Any] = field(default_factory=dict)  # Further keys for its cars.
+    scores: Any = None  # The detector's, if it found the boxes.
+    features: np.ndarray = field(default_factory=lambda: np.empty((0, 0), np.float32))
+    cars: list[dict[str, Any]] = field(default_factory=list)
     error: str | None = None
 
+    @property
+    def name(self) -> str | None:
+        return os.fspath(self.given) if isinstance(self.given, str | os.PathLike) else None
 
-def is_one_photo(photos: Photos) -> bool:
-    if isinstance(photos, str | os.PathLike):
-        return not Path(photos).expanduser().is_dir()
-    return isinstance(photos, Image.Image) or (isinstance(photos, np.ndarray) and photos.ndim < 4)
+    @contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        """Records why the photo cannot be used, so that the others in its batch go on."""
+        try:
+            yield
+        except UnreadablePhoto as error:
+            self.error = str(error)
+
+    def raise_error(self) -> None:
+        if self.error:
+            raise CarjaxError(f"{self.name or 'The photo'}: {self.error}")
 
 
-def each_photo(photos: Photos) -> Iterator[Photo]:
-    if is_one_photo(photos):
-        yield photos  # type: ignore[misc]
+def each_photo(photos: Photos) -> Iterator[PhotoLike]:
+    """Yields single photos. A folder gives its files in sorted order, with its subfolders'."""
+    if is_photo(photos):
+        yield photos
     elif isinstance(photos, str | os.PathLike):
         found = find_photos(Path(photos).expanduser())
         if (first := next(found, None)) is None:
             raise CarjaxError(f"There are no photos in {photos}.")
         yield first
         yield from found
-    elif isinstance(photos, Iterable) and not isinstance(photos, bytes):
+    elif isinstance(photos, Iterable):
         for photo in photos:
             yield from each_photo(photo)
     else:
         raise CarjaxError(
-            f"A photo is a path, a PIL image or an array, not {type(photos).__name__}."
+            "A photo is a path, bytes, a file object, a PIL image or an array, not"
+            f" {type(photos).__name__}."
         )
 
 
-def upright(photo: Photo) -> Image.Image:
-    if isinstance(photo, str | os.PathLike):
-        with opened(read_photo(os.path.expanduser(photo))) as image:  # noqa: PTH111
-            image.load()
-            return upright_rgb(image)
+def each_scene(photos: Photos, boxes: Any = None) -> Iterator[Scene]:
+    """Pairs photos with the caller's boxes: one photo's [car, 4], or a list of such for several."""
+    if boxes is None:
+        yield from map(Scene, each_photo(photos))
+        return
+    missing = object()
+    each = [boxes] if is_photo(photos) else boxes
+    for photo, own in itertools.zip_longest(each_photo(photos), each, fillvalue=missing):
+        if photo is missing or own is missing:
+            raise CarjaxError("With several photos, `boxes` has one list of boxes for each photo.")
+        yield Scene(photo, None if own is None else _as_boxes(own))
+
+
+def clip_boxes(boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Clips a caller's boxes to their photo, and refuses any that cannot be pixel corners."""
+    clipped = boxes.clip(0, size * 2)
+    for box in boxes[(clipped[:, 2:] - clipped[:, :2]).min(1, initial=np.inf) <= 1]:
+        raise UnreadablePhoto(
+            f"the box {box.tolist()} covers nothing of its {size[0]} x {size[1]} pixels. Boxes are"
+            " x1, y1, x2, y2, in pixels"
+        )
+    return clipped
+
+
+def _as_boxes(given: Any) -> np.ndarray:
     try:
-        return upright_rgb(photo if isinstance(photo, Image.Image) else _from_array(photo))
-    except OSError as error:
-        raise UnreadablePhoto(f"a damaged image ({error})") from error
-
-
-def find_cars(
-    photo: Photo, croppers: Sequence[Cropper], detector: Detector | None, most: int | None = None
-) -> Cars:
-    """Without a detector, the whole photo is the car. A bad photo gives an error, and no raise."""
-    name = os.fspath(photo) if isinstance(photo, str | os.PathLike) else None
-    try:
-        # A file is decoded for each crop just as in training, so that the answers are the same.
-        source = upright(photo) if name is None else read_photo(os.path.expanduser(name))  # noqa: PTH111
-        if detector:
-            found, confidences = detector.find(
-                upright(photo if isinstance(source, bytes) else source)
-            )
-            boxes, scores = found[:most].round(1).tolist(), confidences[:most].tolist()
-        else:
-            boxes, scores = [[0, 0, *_size(source)]], []
-        crops = [[_crop(cropper, source, box) for box in boxes] for cropper in croppers]
-    except UnreadablePhoto as fault:
-        return Cars(name, error=str(fault))
-    return Cars(name, boxes, scores, crops)
-
-
-def _size(source: bytes | Image.Image) -> tuple[int, int]:
-    if isinstance(source, Image.Image):
-        return source.size
-    with opened(source) as image:
-        return upright_size(image)
-
-
-def _crop(cropper: Cropper, source: bytes | Image.Image, box: list[float]) -> np.ndarray:
-    if isinstance(source, Image.Image):
-        return cropper.from_image(source, box)
-    return cropper.from_bytes(source, box)
-
-
-def _from_array(array: np.ndarray) -> Image.Image:
-    if array.ndim == 3 and array.shape[-1] == 1:
-        array = array[..., 0]
-    if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[-1] in (3, 4))):
-        raise UnreadablePhoto(f"an array of shape {array.shape}, not height x width x channels")
-    if array.dtype == np.uint16:
-        array = array >> 8
-    elif array.dtype.kind == "f" and array.max() <= 1:
-        array = array * 255
-    if not 0 <= array.min() <= array.max() <= 255:
-        raise UnreadablePhoto("an array whose values are not from 0 to 255, nor from 0 to 1")
-    return Image.fromarray(array.round().astype(np.uint8))
+        boxes = np.array(given, float, ndmin=2)
+    except (TypeError, ValueError):
+        boxes = np.full((1, 1), np.nan)
+    if boxes.size and (boxes.shape[1:] != (4,) or not np.isfinite(boxes).all()):
+        raise CarjaxError(f"A box is x1, y1, x2, y2 in pixels, unlike {given!r:.80}.")
+    return boxes.reshape(-1, 4)

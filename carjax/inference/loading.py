@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from carjax.config.defaults import DEFAULT_BACKBONE, DEFAULT_DETECTOR
+from carjax.config.defaults import DEFAULT_BACKBONE, DEFAULT_DETECTOR, DEFAULT_MARGIN
 from carjax.errors import CarjaxError
-from carjax.inference.part_recognizer import PartRecognizer
-from carjax.inference.recognizer import Recognizer
-from carjax.inference.saved import SavedModel
+from carjax.inference.predictor import Predictor
+from carjax.models.network import Network, Variables
+from carjax.models.pretrained import load_backbone
+from carjax.models.saved import SavedModel
 from carjax.progress import show_progress
 
 log = logging.getLogger(__name__)
@@ -26,39 +27,54 @@ def load(
     backbone: str | None = None,
     detector: str = DEFAULT_DETECTOR,
     precision: str | None = None,
-) -> Recognizer:
+) -> Predictor:
     """Opens a trained model or, without `run`, names cars zero-shot.
 
     Args:
       run: a run's folder.
       color_run: a run that gives the color.
       labels: for zero-shot, names or a file with one a line. By default the built-in catalog.
-      backbone: for zero-shot, a SigLIP checkpoint.
+      backbone: for zero-shot, a SigLIP or CLIP checkpoint.
       detector: a Hub id or a folder. It is loaded when it is first needed.
       precision: by default the one that the model was trained at.
     """
     show_progress()
+    # Each kind of model imports only what it needs, so that a command starts sooner.
     if run is None:
-        from carjax.inference.zero_shot import zero_shot_model  # A trained run starts sooner.
+        from carjax.inference.zero_shot import zero_shot_classes, zero_shot_model
 
-        models = [zero_shot_model(backbone or DEFAULT_BACKBONE, labels, precision or "auto")]
+        model = zero_shot_model(
+            backbone or DEFAULT_BACKBONE, precision or "auto", zero_shot_classes(labels)
+        )
     elif labels is not None or backbone:
         raise CarjaxError("A run has its own labels and backbone. Those options are for zero-shot.")
     else:
-        models = [SavedModel.load(Path(run).expanduser(), precision)]
-    if color_run is not None:
-        models.append(
-            _color_only(SavedModel.load(Path(color_run).expanduser(), precision), color_run)
-        )
-    if any(model.trained_on.get("synthetic") for model in models):
+        model = _open(run, precision)
+    color_model = None if color_run is None else _color_only(_open(color_run, precision), color_run)
+    if model.parts:
+        from carjax.inference.part_predictor import PartPredictor
+
+        return PartPredictor(model, color_model)
+    return Predictor(model, color_model, detector, precision)
+
+
+def load_features_only(backbone_name: str, detector: str, precision: str | None) -> Predictor:
+    """Returns a predictor with no heads, which can only detect and embed."""
+    backbone, weights = load_backbone(backbone_name)
+    network = Network(backbone.configured(precision or "auto", as_published=True), {})
+    model = SavedModel(network, Variables(weights, {}, {}), DEFAULT_MARGIN)
+    return Predictor(model, None, detector, precision)
+
+
+def _open(run: PathLike, precision: str | None) -> SavedModel:
+    model = SavedModel.load(Path(run).expanduser()).with_precision(precision)
+    if model.trained_on.get("synthetic"):
         log.warning("This model was trained on the synthetic sample, and knows no real cars.")
-    if finder := models[0].finder:
-        return PartRecognizer(models, finder)
-    return Recognizer(models, detector, exact=precision == "float32")
+    return model
 
 
 def _color_only(model: SavedModel, run: PathLike) -> SavedModel:
-    if model.finder:
+    if model.parts:
         raise CarjaxError(f"{run} is part-based, and cannot give another run's color.")
     if "color" not in model.network.heads:
         raise CarjaxError(f"{run} has no color head. Train one with the `color` config.")

@@ -1,4 +1,4 @@
-"""Boxes from the detector, for data sets that have none."""
+"""Boxes from the detector for data that has none, and what kind of crop a run trains on."""
 
 import logging
 from collections.abc import Iterator
@@ -7,51 +7,55 @@ import numpy as np
 import polars as pl
 from ml_collections import ConfigDict
 
-from carjax.data.loading import load_dataset
-from carjax.data.table import BOX, Dataset
+from carjax.data.photo import Photo
+from carjax.data.table import BOX, TRAIN, Dataset
 from carjax.feature_store import FeatureStore, keys_of
-from carjax.inference.inputs import upright
 from carjax.models.detector import Detector
 from carjax.progress import progress_bar
-from carjax.threads import map_ahead
+from carjax.threads import batched, map_ahead
 
 log = logging.getLogger(__name__)
 
+# A box that covers this fraction of its photo leaves a crop that is as good as the whole photo.
+WHOLE_PHOTO_AREA = 0.97
 
-def load_photos(settings: ConfigDict) -> Dataset:
-    """The data set, with the boxes that `data.crop` asks for."""
-    dataset = load_dataset(settings)
+
+def with_detected_boxes(dataset: Dataset, settings: ConfigDict) -> Dataset:
+    """Returns the data with the largest detected car's box, wherever `data.crop` asks for one."""
     table = dataset.table
-    if settings.crop == "detector":
-        return dataset.with_table(_with_detected_boxes(table, Detector(settings.detector)))
-    boxless = table.filter(pl.col("x1").is_null())
-    if settings.crop == "box" and len(dataset.parts) and len(boxless):
-        log.info("Photos with parts but no box for the car, which is detected: %d.", len(boxless))
-        found = _with_detected_boxes(boxless, Detector(settings.detector))
-        return dataset.with_table(table.update(found.select("id", *BOX), "id"))
-    return dataset
+    if settings.crop == "detector":  # A photo that is listed with several cars keeps its boxes.
+        rows = table.filter(pl.len().over("image") == 1)
+    elif settings.crop == "box" and len(dataset.parts):  # Parts need the car's box too.
+        rows = table.filter(pl.col("x1").is_null())
+    else:
+        return dataset
+    if rows.is_empty():
+        return dataset
+    boxes = pl.DataFrame(_largest_boxes(rows, Detector(settings.detector)), BOX, orient="row")
+    found = boxes.cast(pl.Float64).fill_nan(None).with_columns(rows["id"])
+    if carless := found["x1"].null_count():
+        log.info("Photos used whole because no car was found in them: %d.", carless)
+    return dataset.with_table(table.update(found, "id", include_nulls=True))
 
 
-def _with_detected_boxes(table: pl.DataFrame, detector: Detector) -> pl.DataFrame:
-    """The largest car's box. A photo listed with several cars keeps its own boxes."""
-    photos = table.unique("digest", keep="first", maintain_order=True)
+def has_whole_photos(dataset: Dataset) -> bool:
+    """Whether most training photos are used uncropped, as ready-made crops also are."""
+    rows = dataset.rows(TRAIN).select("image", *BOX).join(dataset.sizes, "image")
+    area = (pl.col("x2") - pl.col("x1")) * (pl.col("y2") - pl.col("y1"))
+    is_whole = (area >= WHOLE_PHOTO_AREA * pl.col("width") * pl.col("height")).fill_null(True)
+    return rows.select(is_whole.mean() > 0.5).item()
 
-    def largest(image: str) -> np.ndarray:
-        boxes, _ = detector.find(upright(image))
-        return boxes[:1] if len(boxes) else np.full((1, len(BOX)), np.nan)
+
+def _largest_boxes(table: pl.DataFrame, detector: Detector) -> np.ndarray:
+    def detect(images: list[str]) -> np.ndarray:
+        photos = list(map(Photo.open, images))
+        found = detector(photos, list(map(detector.resize, photos)))
+        return np.array([boxes[0] if len(boxes) else np.full(4, np.nan) for boxes, _ in found])
 
     def compute(missing: np.ndarray) -> Iterator[np.ndarray]:
         with progress_bar("Detecting cars", len(missing), "photo") as bar:
-            for box in map_ahead(largest, photos["image"].gather(missing), ahead=2):
-                yield box
-                bar.update()
+            for boxes in map_ahead(detect, batched(table["image"][missing], detector.batch_size)):
+                yield boxes
+                bar.update(len(boxes))
 
-    boxes = FeatureStore(detector.key).gather(keys_of(photos["digest"]), (len(BOX),), compute)
-    if carless := np.isnan(boxes[:, 0]).sum():
-        log.info("Photos used whole because no car was found in them: %d.", carless)
-    found = pl.DataFrame(boxes.astype(float), BOX, orient="row").fill_nan(None)
-    found = table.select("digest").join(
-        found.hstack([photos["digest"]]), "digest", maintain_order="left"
-    )
-    alone = pl.len().over("image") == 1
-    return table.with_columns(pl.when(alone).then(found[e]).otherwise(e).alias(e) for e in BOX)
+    return FeatureStore(detector.key).gather(keys_of(table["digest"]), (len(BOX),), compute)

@@ -1,4 +1,4 @@
-"""Tests a saved model on a data set, which need not be the one that it was trained on."""
+"""Tests a saved model, or the zero-shot recognizer, on any data set."""
 
 import logging
 import os
@@ -9,143 +9,135 @@ import numpy as np
 import polars as pl
 from ml_collections import ConfigDict
 
+from carjax.config.building import is_assigned
 from carjax.config.checks import checked
+from carjax.data.loading import load_dataset
 from carjax.data.splits import set_models_aside
-from carjax.data.table import TEST, TRAIN, VAL, VERIFICATION_TRAIN, Dataset, in_split
-from carjax.devices import Devices, on_process_zero
+from carjax.data.table import TEST, TRAIN, VAL, Dataset, in_split
+from carjax.data.taxonomy import Taxonomy
+from carjax.devices import on_process_zero
 from carjax.errors import CarjaxError
-from carjax.evaluators.examiner import Examiner
-from carjax.evaluators.loop import Passes
-from carjax.evaluators.roles import Roles
-from carjax.evaluators.verification_plan import Verification
-from carjax.inference.saved import SavedModel
-from carjax.jobs.boxes import load_photos
-from carjax.jobs.outcome import Outcome
-from carjax.jobs.part_examiner import PartExaminer
-from carjax.jobs.results import describe_data, plan_verification, write_results
-from carjax.jobs.run_folder import (
-    METRICS,
-    TRAINED_PHOTOS,
-    Run,
-    claim,
-    default_workdir,
-    locked,
-)
-from carjax.models.backbone import weights_digest
-from carjax.models.heads.tree import Tree
+from carjax.evaluators import Evaluators
+from carjax.evaluators.evaluator import Predict
+from carjax.experiment import Experiment
+from carjax.feature_store import checksum
+from carjax.inference.zero_shot import zero_shot_model
+from carjax.jobs import setup
+from carjax.jobs.boxes import with_detected_boxes
+from carjax.jobs.results import describe_data, write_report, write_results
+from carjax.jobs.run_folder import METRICS, Run, check_identity, default_workdir, locked
+from carjax.models.features import cached_features
+from carjax.models.heads import Tree
 from carjax.models.network import Network
+from carjax.models.saved import SavedModel
+from carjax.parts.task import evaluate_part_model
 from carjax.progress import show_progress
-from carjax.training.feature_cache import Features, cached_features
+from carjax.training.classification import evaluate_model
+from carjax.training.task import Outcome
 
 log = logging.getLogger(__name__)
 
 
 def evaluate(
-    run: str | os.PathLike[str],
+    run: str | os.PathLike[str] | None,
     config: ConfigDict | str,
     workdir: str | os.PathLike[str] | None = None,
 ) -> Run:
-    """The config says what to test on. The network and its preprocessing are the run's own."""
+    """Tests a run on the config's data, with the run's own network and preprocessing.
+
+    With None for the run, it tests the config's backbone zero-shot, given the data's class names.
+    """
     config = checked(config)
     show_progress()
-    run = Path(run).expanduser()
-    model = SavedModel.load(run)
-    if config.data.crop == "box":  # The default gives way to how the run itself was cropped.
-        config.data.crop = model.trained_on["crop"]
-    digest = weights_digest(model.variables._asdict() | {"parts": model.parts})
-    workdir = Path(workdir or default_workdir(config, "eval", digest[:8])).expanduser().absolute()
-    dataset = _test_data(config, model.network, _trained_digests(run))
+    model = None if run is None else _saved_model(Path(run).expanduser(), config)
+    trained, tuned = setup.seen_photos(run)
+    dataset = with_detected_boxes(load_dataset(config.data), config.data)
+    model = model or _zero_shot(dataset, config)
+    dataset = _test_data(dataset, config, model.network, trained)
     describe_data(dataset)
-    if (workdir / "checkpoints").exists():
+    backbone, digest = model.network.backbone, checksum(model.arrays())
+    workdir = Path(workdir or default_workdir(config, "eval", digest[:8])).expanduser().absolute()
+    if (workdir / "checkpoints").exists() or (workdir / "model").exists():
         raise CarjaxError(f"{workdir} holds a training run. Give the evaluation its own --workdir.")
+    width, tuned_on = (
+        backbone.feature_count(model.variables.backbone),
+        dataset.table["digest"].is_in(tuned),
+    )
+    experiment = Experiment(config, dataset, model.network, width, tuned_on.to_numpy())
+    code = setup.code_of(config, model.network)
+    contents = {"data": dataset.content_hash(), "model weights": digest}
+    notes = {"precision": backbone.precision, "code": code}
     with locked(workdir):
-        identity = {"data": dataset.content_hash(), "model weights": digest}
-        claim(workdir, config, identity, model.network.backbone.precision)
+        on_process_zero(lambda: check_identity(workdir, config, contents, notes))
         if not (workdir / METRICS).exists():
-            outcome = (_test_parts if model.finder else _test)(model, dataset, config)
-            on_process_zero(lambda: write_results(workdir, dataset, outcome, config, lean=False))
-    return Run.read(workdir)
+            outcome = (evaluate_part_model if model.parts else _test)(model, experiment)
+            on_process_zero(lambda: write_results(workdir, experiment, outcome, {"code": code}))
+        write_report(workdir, config, model)
+    return Run.read(workdir, code)
 
 
-def _trained_digests(run: Path) -> list[str]:
-    for file in (run / TRAINED_PHOTOS, run.parent / TRAINED_PHOTOS):
-        if file.exists():
-            return np.load(file).astype(str).tolist()
-    log.warning("%s has no %s, so photos that it trained on cannot be told.", run, TRAINED_PHOTOS)
-    return []
+def _saved_model(run: Path, config: ConfigDict) -> SavedModel:
+    model = SavedModel.load(run)
+    if config.data.crop == "box" and not is_assigned(config, "data.crop"):
+        config.data.crop = model.trained_on["crop"]
+    precision = config.model.precision
+    return model.with_precision(None if precision == "auto" else precision)
 
 
-def _test_data(config: ConfigDict, network: Network, trained: list[str]) -> Dataset:
-    dataset = load_photos(config.data)
+def _zero_shot(dataset: Dataset, config: ConfigDict) -> SavedModel:
+    table, settings = dataset.rows(TRAIN, VAL, TEST), config.model
+    leaves, colors = Taxonomy.from_table(table).leaves, table["color"].drop_nulls().unique().sort()
+    if len(leaves) < 2 and len(colors) < 2:
+        raise CarjaxError(f"{dataset.root} has no classes or colors to test zero-shot.")
+    model = zero_shot_model(settings.backbone, settings.precision, leaves, colors.to_list(), ())
+    return replace(model, margin=config.data.margin)
+
+
+def _test_data(
+    dataset: Dataset, config: ConfigDict, network: Network, trained: list[str]
+) -> Dataset:
+    """Keeps the test and verification photos, without those that the run was trained on."""
     if config.data.set_aside:
         dataset = set_models_aside(dataset, config.data.set_aside, config.data.split_seed)
     table, seen = dataset.table, pl.col("digest").is_in(trained)
     if TEST not in table["split"]:
         log.info("The data has no test split, so every photo not trained on is tested.")
-        new = in_split(TRAIN, VAL) & ~seen
+        new = in_split(TRAIN, VAL) & ~seen.any().over("group")
         table = table.with_columns(split=pl.when(new).then(pl.lit(TEST)).otherwise("split"))
-    elif copies := len(table.filter(in_split(TEST), seen)):
-        log.warning("Test photos that the run was trained on: %d.", copies)
     table = table.remove(in_split(TRAIN, VAL))
-    strangers = _of_unknown_models(table, network)
-    if strangers.any() and config.eval.known_models_only:
-        log.info("Test photos left out, as their models are unknown: %d.", strangers.sum())
-        table, dataset = table.filter(~strangers), replace(dataset, split_name="unofficial")
-    elif strangers.any():
+    if count := len(table.filter(seen)):
+        log.warning("Photos left out, since the run was trained on them: %d.", count)
+        table, dataset = table.remove(seen), replace(dataset, split_name="unofficial")
+    unknown = _is_of_unknown_model(table, network)
+    if unknown.any() and config.eval.known_models_only:
+        log.info("Test photos left out, as their models are unknown: %d.", unknown.sum())
+        table, dataset = table.filter(~unknown), replace(dataset, split_name="unofficial")
+    elif unknown.any():
         log.warning(
             "%d test photos are of models that the run does not know, and count as wrong."
             " --config.eval.known_models_only=true leaves them out.",
-            strangers.sum(),
+            unknown.sum(),
         )
     if table.is_empty():
-        raise CarjaxError(f"{dataset.root} has no photo to test: none is both new and of use.")
+        raise CarjaxError(f"{dataset.root} has no photo to test that the run was not trained on.")
     return dataset.with_table(table)
 
 
-def _of_unknown_models(table: pl.DataFrame, network: Network) -> np.ndarray:
+def _is_of_unknown_model(table: pl.DataFrame, network: Network) -> np.ndarray:
     for head in network.heads.values():
-        if isinstance(head, Tree) and (models := head.taxonomy.classes.get("model")):
+        if isinstance(head, Tree) and (models := head.class_names.get("model")):
             return (head.encode(table)["model"] >= len(models)) & (
                 table["split"] == TEST
             ).to_numpy()
     return np.zeros(len(table), bool)
 
 
-def _test(model: SavedModel, dataset: Dataset, config: ConfigDict) -> Outcome:
-    backbone, weights = model.network.backbone, model.variables.backbone
-    passes = Passes.for_config(config, Devices.dividing())
-    verification = None
-    if VERIFICATION_TRAIN in dataset.table["split"]:
-        verification, _ = plan_verification(
-            dataset, config, np.zeros(len(dataset.table), bool), backbone.feature_count(weights)
-        )
-    features = cached_features(backbone, weights, model.margin, dataset.table, passes)
-    return _test_heads(model, dataset, config, features, verification)
-
-
-def _test_parts(model: SavedModel, dataset: Dataset, config: ConfigDict) -> Outcome:
-    assert model.finder is not None
-    if not model.network.heads and dataset.parts.is_empty():
-        log.warning("The run knows only parts, and this data has none to score them against.")
-    examiner = PartExaminer(model.finder, dataset, Passes.for_config(config, Devices.dividing()))
-    rows = np.arange(len(dataset.table))
-    outcome, features = examiner.examine(model, examiner.pixels(), rows, config.parts.given_box)
-    if not model.network.heads:
-        return outcome
-    features = replace(features, distinct=model.finder.weighted(features.distinct))
-    tested = _test_heads(model, dataset, config, features, None)
-    return replace(outcome, scores=outcome.scores | tested.scores, results=tested.results)
-
-
-def _test_heads(
-    model: SavedModel,
-    dataset: Dataset,
-    config: ConfigDict,
-    features: Features,
-    verification: Verification | None,
-) -> Outcome:
-    passes = Passes.for_config(config, Devices.dividing())
-    roles = Roles.of(dataset.table, config.data.split_seed)
-    examiner = Examiner(model.network, dataset, roles, verification, features, passes)
-    results = examiner.test(passes.devices.replicate(model.variables._replace(backbone={})))
-    return Outcome(model, results.metrics, results)
+def _test(model: SavedModel, experiment: Experiment) -> Outcome:
+    backbone, weights, table = (
+        model.network.backbone,
+        model.variables.backbone,
+        experiment.dataset.table,
+    )
+    features = cached_features(backbone, weights, model.margin, table, experiment.config)
+    predict = Predict(experiment, model.variables, features.load, TEST)
+    return evaluate_model(model, Evaluators(experiment), predict)

@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 
+from carjax.data.duplicates import GROUP
 from carjax.data.splits import class_columns, class_numbers
 from carjax.data.taxonomy import class_name
 from carjax.errors import CarjaxError
@@ -11,8 +12,8 @@ from carjax.models.scaler import Scaler
 
 FOLDS = 10
 SCALER_PHOTOS, PHOTOS_AT_ONCE = 20_000, 4096
-# A photo is like no class if even its best likeness is below this share of the usual one.
-STRANGE = 0.5
+# A photo is like no class if even its best similarity is below this fraction of the usual one.
+OUTLIER_RATIO = 0.5
 
 
 def rank_suspects(table: pl.DataFrame, features: np.ndarray, seed: int) -> pl.DataFrame:
@@ -35,17 +36,17 @@ def rank_suspects(table: pl.DataFrame, features: np.ndarray, seed: int) -> pl.Da
         others = np.delete(sums, fold, axis=0).sum(0)
         means, held = np.asarray(unit_length(others)), np.flatnonzero(folds == fold)
         for rows in np.array_split(held, len(held) // PHOTOS_AT_ONCE + 1):
-            likeness = scaled[rows] @ means.T
-            best[rows], nearest[rows] = likeness.max(1), likeness.argmax(1)
+            similarity = scaled[rows] @ means.T
+            best[rows], nearest[rows] = similarity.max(1), similarity.argmax(1)
             # The only photo of its class has nothing to be compared with.
             compared = others.any(1)[classes[rows]]
-            own[rows] = np.where(compared, likeness[np.arange(len(rows)), classes[rows]], np.nan)
+            own[rows] = np.where(compared, similarity[np.arange(len(rows)), classes[rows]], np.nan)
     names = np.array(
         [class_name(row) for row in table.select(class_columns(table)).iter_rows()], object
     )
     reasons = {
         "the only photo of its class": np.isnan(own),
-        "like no class: perhaps not a car": best < STRANGE * np.median(best),
+        "like no class: perhaps not a car": best < OUTLIER_RATIO * np.median(best),
         "more like another class": nearest != classes,
     }
     ranked = pl.DataFrame(
@@ -62,8 +63,8 @@ def rank_suspects(table: pl.DataFrame, features: np.ndarray, seed: int) -> pl.Da
 
 
 def _folds(table: pl.DataFrame, classes: np.ndarray, seed: int) -> np.ndarray:
-    """Each class is dealt round the folds. Copies of a photo stay together."""
-    lots = np.random.default_rng(seed).permutation(len(table))
-    rows = pl.DataFrame({"class": classes, "lot": lots, "digest": table["digest"]})
-    dealt = rows.with_columns(fold=pl.col("lot").rank("ordinal").over("class") % FOLDS)
-    return dealt.select(pl.col("fold").first().over("digest")).to_series().to_numpy()
+    """Returns stratified folds, in which the rows of a group stay together."""
+    order = np.random.default_rng(seed).permutation(len(table))
+    rows = table.select(group=GROUP, label=classes, order=order)
+    folds = rows.with_columns(fold=pl.col("order").rank("ordinal").over("label") % FOLDS)
+    return folds.select(pl.col("fold").first().over("group")).to_series().to_numpy()

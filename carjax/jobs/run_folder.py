@@ -1,33 +1,34 @@
 """A run's folder: its name, its lock, and the check that it is launched again unchanged."""
 
-from collections.abc import Iterator
+import glob
+import json
+import logging
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
 from ml_collections import ConfigDict
 
-from carjax.config.overrides import flattened
+from carjax import migrations
+from carjax.config.building import default_config, flattened, is_assigned
 from carjax.devices import on_process_zero
 from carjax.errors import CarjaxError
 from carjax.report.page import fragment
+from carjax.report.summary import METRICS, REPORT, read_summary
 from carjax.report.tables import result_tables
-from carjax.storage import fingerprint, read_json, remove_drafts, write_json
+from carjax.storage import fingerprint, read_json, remove_drafts, write_json, writing_to
 
-CONFIG, IDENTITY, METRICS = "config.json", "identity.json", "metrics.json"
-TRAINED_PHOTOS = "trained_photos.npy"  # Their digests, so that no later test includes them.
-REPORT = "report.html"
+log = logging.getLogger(__name__)
+
+CONFIG, IDENTITY = "config.json", "identity.json"
+TRAINED_PHOTOS, TUNED_PHOTOS = "trained_photos.npy", "tuned_photos.npy"
 OUTPUTS = (
-    CONFIG,
-    METRICS,
-    REPORT,
-    "model",
-    "checkpoints",
-    "predictions.csv",
-    "evidence",
-    "figures",
+    *(CONFIG, IDENTITY, METRICS, REPORT, TRAINED_PHOTOS, TUNED_PHOTOS),
+    *("model", "checkpoints", "predictions.csv", "submission.txt", "evidence", "figures"),
 )
 # What these name is compared by its content instead.
 PATH_FIELDS = ("data.root", "data.split_lists", "data.exclude", "model.backbone", "init_from")
@@ -37,39 +38,89 @@ MACHINE_FIELDS = ("data.workers", "eval.batch_size", "eval.report", "train.check
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. It can be given wherever its folder can."""
+    """A finished run. It can be given wherever its folder can.
+
+    `notice` is set if the results are those of other code than is installed now.
+    """
 
     workdir: Path
     dataset: dict[str, Any]
     metrics: dict[str, float]
+    notice: str | None = None
 
     @classmethod
-    def read(cls, workdir: Path) -> Self:
-        if not (workdir / METRICS).is_file():
-            raise CarjaxError(f"{workdir} is not a finished run: it has no {METRICS}.")
-        saved = read_json(workdir / METRICS)
-        return cls(workdir, saved["dataset"], saved["metrics"])
+    def read(cls, workdir: Path, code: Mapping[str, Any] | None = None) -> Self:
+        """Reads the results. `code` is the `code_version` to compare theirs with."""
+        summary, notice = read_summary(workdir), None
+        if code and (changed := changed_code(summary.get("code"), code)):
+            notice = (
+                f"These results were not made by the present code: {changed} since. To train"
+                f" again, use another --workdir, or remove {workdir}."
+            )
+        elif code and (changed := changed_code(summary.get("began_with", code), code)):
+            notice = f"This run began with other code: {changed} while it was unfinished."
+        if notice:
+            log.warning(notice)
+        return cls(workdir, summary["dataset"], summary["metrics"], notice)
 
     def __fspath__(self) -> str:
         return str(self.workdir)
 
     def _repr_html_(self) -> str:
-        return fragment("tables", result_tables(self.metrics))
+        return fragment("results", {"tables": result_tables(self.metrics), "notice": self.notice})
+
+
+def changed_code(before: Mapping[str, Any] | None, now: Mapping[str, Any]) -> str | None:
+    """Says what differs between two values of `code_version`, or returns None."""
+    if before is None:
+        return "carjax was upgraded"
+    plugins = {**before["plugins"], **now["plugins"]}
+    names = [n for n in plugins if before["plugins"].get(n) != now["plugins"].get(n)]
+    names += ["carjax"] * (before["source"] != now["source"])
+    return f"{' and '.join(names)} changed" if names else None
 
 
 def default_workdir(config: ConfigDict, *suffixes: str) -> Path:
-    fields = {path: v for path, v in flattened(config).items() if path not in MACHINE_FIELDS}
-    return Path("runs", "-".join([config.name, *suffixes, fingerprint(fields)[:8]]))
+    """Returns `runs/NAME-HASH`, or the folder where an earlier release began this same run."""
+    fields, prefix = _recorded(config, MACHINE_FIELDS), "-".join([config.name, *suffixes])
+    workdir = Path("runs", f"{prefix}-{fingerprint(fields)[:8]}")
+    for other in [] if workdir.exists() else Path("runs").glob(f"{glob.escape(prefix)}-{'?' * 8}"):
+        if (began := read_identity(other)) and (other / CONFIG).exists():
+            paths = flattened(read_json(other / CONFIG))
+            same_paths = all(paths.get(path) == fields[path] for path in PATH_FIELDS)
+            if same_paths and not _differences(began, config):
+                return other
+    return workdir
+
+
+def read_identity(workdir: Path) -> dict[str, Any] | None:
+    """Returns what a run recorded as it began, or None if the folder holds no run."""
+    try:
+        identity = read_json(workdir / IDENTITY)
+        return {"format_version": 1, **identity} if "precision" in identity else None
+    except (OSError, CarjaxError, TypeError):
+        return None
+
+
+def former_settings(began: Mapping[str, Any], config: ConfigDict) -> dict[str, Any]:
+    """Returns the run's values for fields that a later release added, or whose default it moved."""
+    recorded, defaults = began["config"], _recorded(default_config())
+    settings = {path: value for path, value in defaults.items() if path not in recorded}
+    for pattern, value in migrations.FORMER_VALUES.items() if began["format_version"] == 1 else ():
+        settings |= {p: value for p in recorded if fnmatchcase(p, pattern) and recorded[p] == value}
+    fields = flattened(config)
+    return {p: v for p, v in settings.items() if p in fields and not is_assigned(config, p)}
 
 
 @contextmanager
 def locked(workdir: Path) -> Iterator[None]:
-    """The operating system holds the lock, so it ends with the process, however that ends."""
+    """Holds the folder's lock. The operating system frees it when the process ends, however so."""
 
     def acquire() -> None:
         try:
-            workdir.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(workdir / ".lock", blocking=False))
+            with writing_to(workdir):
+                workdir.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(workdir / ".carjax.lock", blocking=False))
         except Timeout as error:
             raise CarjaxError(
                 f"Another launch is already running in {workdir}. Use another --workdir, or wait."
@@ -81,49 +132,60 @@ def locked(workdir: Path) -> Iterator[None]:
         yield
 
 
-def claim(workdir: Path, config: ConfigDict, identity: dict[str, str], precision: str) -> str:
+def refuse_foreign_files(workdir: Path, names: Iterable[str], job: str) -> None:
+    """Refuses a new job's folder if the job would replace something that it did not write."""
+    for name in names:
+        if (workdir / name).exists():
+            raise CarjaxError(
+                f"{workdir} is no carjax {job}, yet has a {name}. Use another --workdir."
+            )
+
+
+def check_identity(
+    workdir: Path, config: ConfigDict, contents: Mapping[str, str], notes: Mapping[str, Any]
+) -> None:
     """Records a new run, or refuses a launch that differs from the one that began here.
 
-    Returns the precision that the run began at, which it keeps on other hardware.
+    Args:
+      contents: hashes of the data and the starting weights, which a later launch must match.
+      notes: further values to record, which it need not match.
     """
-    on_process_zero(lambda: _claim(workdir, config, identity, precision))
-    return read_json(workdir / IDENTITY)["precision"]
-
-
-def _claim(workdir: Path, config: ConfigDict, identity: dict[str, str], precision: str) -> None:
-    if not (workdir / IDENTITY).exists():
-        if taken := [name for name in OUTPUTS if (workdir / name).exists()]:
-            raise CarjaxError(
-                f"{workdir} is no carjax run, yet has a {taken[0]}. Use another --workdir."
-            )
-        fields = _compared(config)
-        write_json(workdir / IDENTITY, {**identity, "precision": precision, "config": fields})
-    began, fields = read_json(workdir / IDENTITY), _compared(config)
-    changes = [
-        f"{path} was {before} and is now {now}"
-        for path in sorted({*fields, *began["config"]})
-        # A field that a later release added is no change.
-        if path in began["config"] or path.startswith("heads.")
-        if (before := began["config"].get(path)) != (now := fields.get(path))
-    ]
-    if changes:
-        raise _different(workdir, f"a different config: {'; '.join(changes[:3])}")
-    for name, value in identity.items():
-        if began.get(name) != value:
-            raise _different(workdir, f"different {name}")
+    if (began := read_identity(workdir)) is None:
+        refuse_foreign_files(workdir, OUTPUTS, "run")
+        began = {"format_version": migrations.FORMAT_VERSION, **contents, **notes}
+        began["config"] = _recorded(config)
+        write_json(workdir / IDENTITY, began)
+    migrations.require_readable(began["format_version"], workdir)
+    different = [f"different {name}" for name in contents if began.get(name) != contents[name]]
+    if changes := _differences(began, config):
+        different = [f"a different config: {'; '.join(changes[:3])}"]
+    if different:
+        raise CarjaxError(
+            f"{workdir} holds a run with {different[0]}. Use another --workdir, or remove that one."
+        )
     if not (workdir / CONFIG).exists():
-        write_json(workdir / CONFIG, config.to_dict())
+        write_json(workdir / CONFIG, _as_json(config.to_dict()))
 
 
-def _compared(config: ConfigDict) -> dict[str, Any]:
-    return {
-        path: list(value) if isinstance(value, tuple) else value
-        for path, value in flattened(config).items()
-        if path not in PATH_FIELDS + MACHINE_FIELDS
-    }
+def _differences(began: Mapping[str, Any], config: ConfigDict) -> list[str]:
+    before = _recorded(default_config()) | began["config"]
+    before = {p: v for p, v in before.items() if p in began["config"] or not p.startswith("heads.")}
+    now = _recorded(config) | former_settings(began, config)
+    return [
+        f"{path} was {before.get(path, 'unset')} and is now {now.get(path, 'unset')}"
+        for path in sorted({*before, *now})
+        if before.get(path) != now.get(path) and (path in before or not path.endswith(".structure"))
+    ]
 
 
-def _different(workdir: Path, what: str) -> CarjaxError:
-    return CarjaxError(
-        f"{workdir} holds a run with {what}. Use another --workdir, or remove that one."
-    )
+def _recorded(config: ConfigDict, left_out: tuple = PATH_FIELDS + MACHINE_FIELDS) -> dict[str, Any]:
+    return _as_json({p: value for p, value in flattened(config).items() if p not in left_out})
+
+
+def _as_json(fields: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(fields))
+    except TypeError as error:
+        raise CarjaxError(
+            f"A config holds only text, numbers and lists of them: {error}."
+        ) from error

@@ -2,148 +2,231 @@
 
 import logging
 import os
+from collections.abc import Collection
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import polars as pl
 from ml_collections import ConfigDict
 
+from carjax import migrations
 from carjax.config import override
-from carjax.config.checks import checked
-from carjax.config.defaults import default_config
-from carjax.config.overrides import flattened
-from carjax.config.recipes import RECIPES
-from carjax.data.loading import with_splits
-from carjax.data.table import TRAIN, VAL, VERIFICATION_TEST, VERIFICATION_TRAIN, Dataset, in_split
+from carjax.config.effects import refuse_unused, unused_settings
+from carjax.data.loading import load_dataset
+from carjax.data.splits import with_splits
+from carjax.data.table import (
+    TEST,
+    TRAIN,
+    VAL,
+    VERIFICATION_TEST,
+    VERIFICATION_TRAIN,
+    Dataset,
+    in_split,
+)
 from carjax.devices import on_process_zero
 from carjax.errors import CarjaxError
-from carjax.inference.saved import SavedModel
-from carjax.jobs.boxes import load_photos
+from carjax.experiment import Experiment
+from carjax.feature_store import checksum
+from carjax.jobs import setup
+from carjax.jobs.boxes import has_whole_photos, with_detected_boxes
 from carjax.jobs.evaluate import evaluate
-from carjax.jobs.outcome import Outcome
-from carjax.jobs.parts import PartJob, plan_parts
-from carjax.jobs.results import describe_data, write_results
+from carjax.jobs.results import describe_data, write_report, write_results
 from carjax.jobs.run_folder import (
     METRICS,
     TRAINED_PHOTOS,
+    TUNED_PHOTOS,
     Run,
-    claim,
+    check_identity,
     default_workdir,
+    former_settings,
     locked,
+    read_identity,
 )
-from carjax.jobs.trainer import train_and_test
-from carjax.models.backbone import Backbone, Weights, weights_digest
-from carjax.models.heads import build_heads
+from carjax.jobs.unused import data_rules, loss_rules
+from carjax.models.heads import Head, build_heads
 from carjax.models.network import Network
-from carjax.models.pretrained import has_weights, load_backbone
-from carjax.models.registry import TOYS
+from carjax.models.text import TextTower
+from carjax.parts.model import PartWeights
+from carjax.parts.task import PartsTask
 from carjax.progress import show_progress
-from carjax.storage import remove
+from carjax.storage import atomic_write, remove
+from carjax.training.classification import ClassificationTask
+from carjax.training.task import Outcome
+from carjax.training.trainer import Trainer
+from carjax.training.writers import Callback, MetricWriter
 
 log = logging.getLogger(__name__)
 
 
 def train(
-    config: ConfigDict | str, workdir: str | os.PathLike[str] | None = None, lean: bool = False
+    config: ConfigDict | str,
+    workdir: str | os.PathLike[str] | None = None,
+    callback: Callback | None = None,
 ) -> Run:
     """Trains, or resumes, or returns the results of a run that is already finished.
 
     Args:
       config: a config, or the name of one as for `--config`.
       workdir: the run's folder. By default one under `runs/`, named by the config.
-      lean: keep only the config, the metrics and the trained weights, as a sweep's points do.
+      callback: called with a step and a dict of metrics, for all that TensorBoard is sent.
     """
-    config = checked(config)
     show_progress()
+    config = setup.training_config(config)
     if config.eval.only:
         return evaluate(config.init_from, config, workdir)
-    config = _unfrozen_if_untrained(config)
-    workdir = Path(workdir or default_workdir(config)).expanduser().absolute()
-    dataset = with_splits(load_photos(config.data), config.data)
-    if dataset.rows(TRAIN).is_empty():
-        raise CarjaxError(f"There are no training photos in {dataset.root}.")
-    describe_data(dataset)
+    folder = Path(workdir or default_workdir(config)).expanduser().absolute()
+    if read_identity(folder) is None:
+        refuse_unused(unused_settings(config))
+    return TrainingJob(config, folder).run(callback)
+
+
+class TrainingJob:
+    """Everything that a run needs, loaded and checked before its folder is touched.
+
+    A sweep's point names the `swept` fields. It keeps only its config, metrics and trained weights.
+    """
+
+    def __init__(
+        self, config: ConfigDict, workdir: Path, swept: Collection[str] | None = None
+    ) -> None:
+        self.config, self.workdir, self._is_point = config, workdir, swept is not None
+        self._began = read_identity(workdir) or {}
+        self._is_format_1 = self._began.get("format_version") == 1
+        if self._began:
+            override(config, former_settings(self._began, config))
+        self._earlier = earlier = setup.earlier_model(config)
+        self._inherited = setup.seen_photos(config.init_from)[1]
+        dataset, own_splits = self._load_data()
+        heads = _build_heads(config, dataset)
+        dataset = _without_unneeded_photos(config, dataset, heads)
+        backbone, self._weights = setup.starting_backbone(config, earlier)
+        # A resumed run keeps its precision, on any hardware.
+        backbone = replace(backbone, precision=self._began.get("precision", backbone.precision))
+        tunes = bool(backbone.split(self._weights, config.model.frozen)[1])
+        learns = tunes or (config.parts.enabled and not (earlier and earlier.parts))
+        trained = in_split(TRAIN, VAL) if config.train.refit and tunes else in_split(TRAIN)
+        tuned_on = dataset.table.select(
+            pl.col("digest").is_in(self._inherited) | (trained & learns)
+        )
+        self.experiment = experiment = Experiment(
+            config,
+            dataset,
+            Network(backbone, heads),
+            backbone.feature_count(self._weights),
+            tuned_on.to_series().to_numpy(),
+            features_are_fixed=not tunes,
+        )
+        # The text tower matches only the image tower that it was published with.
+        tower = TextTower.of(backbone) if setup.is_published(config) else None
+        if not self._began:
+            rules = [
+                *data_rules(experiment, own_splits, bool(tower), earlier),
+                *loss_rules(experiment),
+            ]
+            unused = unused_settings(config, rules)
+            refuse_unused({p: why for p, why in unused.items() if swept is None or p in swept})
+        self._task: ClassificationTask | PartsTask = (
+            PartsTask(experiment, self._weights, tower, earlier)
+            if config.parts.enabled
+            else ClassificationTask(experiment, self._weights, tower)
+        )
+
+    def run(self, callback: Callback | None = None) -> Run:
+        workdir, backbone = self.workdir, self.experiment.network.backbone
+        code = setup.code_of(self.config, self.experiment.network)
+        notes, contents = {"precision": backbone.precision, "code": code}, self._contents()
+        with locked(workdir):
+            on_process_zero(lambda: check_identity(workdir, self.config, contents, notes))
+            if (workdir / METRICS).exists():
+                log.info("The run in %s is already finished.", workdir)
+                model = None
+            else:
+                log.info("Training in %s, on %s at %s.", workdir, backbone.name, backbone.precision)
+                with closing(MetricWriter(None if self._is_point else workdir, callback)) as writer:
+                    outcome = self._task.run(Trainer(workdir, writer))
+                model = outcome.model
+                on_process_zero(lambda: self._save(outcome, code))
+            write_report(workdir, self.config, model)
+        return Run.read(workdir, code)
+
+    def _load_data(self) -> tuple[Dataset, set[str]]:
+        """Returns the data with all its splits, and the names of those that it came with."""
+        config, dataset = self.config, load_dataset(self.config.data)
+        own_splits, seed = set(dataset.split_sizes()), config.seed
+        if self._is_format_1:  # Its splits grouped only identical files, and ignored `seed`.
+            dataset, seed = dataset.with_table(dataset.table.with_columns(group="digest")), 0
+        dataset = with_splits(with_detected_boxes(dataset, config.data), config.data, seed)
+        seen = in_split(TEST) & pl.col("digest").is_in(self._inherited).any().over("group")
+        if (count := len(dataset.table.filter(seen))) and TEST in own_splits:
+            log.warning("Test photos that the backbone of init_from was tuned on: %d.", count)
+        elif count and not self._is_format_1:
+            log.info("Photos kept for training, since init_from was tuned on them: %d.", count)
+            split = pl.when(seen).then(pl.lit(TRAIN)).otherwise("split")
+            dataset = dataset.with_table(dataset.table.with_columns(split=split))
+        if dataset.rows(TRAIN).is_empty():
+            raise CarjaxError(f"There are no training photos in {dataset.root}.")
+        describe_data(dataset)
+        return dataset, own_splits
+
+    def _contents(self) -> dict[str, str]:
+        """Returns the hashes that a later launch in this folder must match."""
+        digest = migrations.format_1_digest if self._is_format_1 else checksum
+        contents = {"data": self.experiment.dataset.content_hash()}
+        contents["backbone weights"] = digest(self._weights)
+        if self.config.parts.enabled:
+            parts = self._earlier and self._earlier.parts
+            contents["part detectors"] = digest(parts and PartWeights.from_dict(parts.arrays))
+        return contents
+
+    def _save(self, outcome: Outcome, code: dict[str, Any]) -> None:
+        config, dataset, model = self.config, self.experiment.dataset, outcome.model
+        trained_on = {
+            "dataset": dataset.name,
+            "synthetic": dataset.synthetic,
+            "crop": config.data.crop,
+            "whole_photos": has_whole_photos(dataset),
+        }
+        frozen, _ = model.network.backbone.split(model.variables.backbone, config.model.frozen)
+        borrowed = frozen if self._is_point and setup.is_published(config) else None
+        replace(model, trained_on=trained_on).save(self.workdir / "model", borrowed)
+        for name, rows in (
+            (TRAINED_PHOTOS, dataset.rows(TRAIN, VAL)),
+            (TUNED_PHOTOS, dataset.table.filter(self.experiment.tuned_on)),
+        ):
+            with atomic_write(self.workdir / name) as draft, draft.open("wb") as file:
+                np.save(file, np.array(sorted({*rows["digest"], *self._inherited}), "S"))
+        versions = {"code": code, "began_with": self._began.get("code") if self._began else code}
+        write_results(self.workdir, self.experiment, outcome, versions, not self._is_point)
+        if self._is_point:
+            remove(self.workdir / "checkpoints")
+
+
+def _build_heads(config: ConfigDict, dataset: Dataset) -> dict[str, Head]:
     heads = build_heads(config.heads, dataset.rows(TRAIN, VAL), needed=not config.parts.enabled)
     if "color" in heads and (config.augment.grayscale or config.augment.mixup):
         raise CarjaxError("augment.grayscale and augment.mixup change color. Turn them off.")
-    if not config.verifier.enabled:  # Photos that no task needs are not embedded.
-        tests_attributes = any(head.attribute for head in heads.values())
-        unneeded = [VERIFICATION_TEST] + [VERIFICATION_TRAIN] * (not tests_attributes)
-        dataset = dataset.with_table(dataset.table.remove(in_split(*unneeded)))
-    earlier = earlier_model(config)
-    backbone, weights = starting_backbone(config, earlier)
-    backbone.split(weights, config.model.frozen)  # Refuses a wrong name before the folder is made.
-    identity = {"data": dataset.content_hash(), "backbone weights": weights_digest(weights)}
-    if config.parts.enabled:
-        backbone.feature_count(weights)  # Likewise for too small a size.
-        finder, detectors = plan_parts(config, dataset, Network(backbone, heads), earlier)
-        identity["part detectors"] = weights_digest({"parts": detectors})
-    with locked(workdir):
-        precision = claim(workdir, config, identity, backbone.precision)
-        if (workdir / METRICS).exists():
-            log.info("The run in %s is already finished.", workdir)
-        else:
-            log.info("Training in %s, on %s at %s.", workdir, backbone.name, precision)
-            network = Network(replace(backbone, precision=precision), heads)
-            if config.parts.enabled:
-                finder = replace(finder, backbone=network.backbone)
-                job = PartJob(config, workdir, dataset, network, finder, lean)
-                outcome = job.run(weights, detectors)
-            else:
-                outcome = train_and_test(config, workdir, dataset, network, weights, lean)
-            on_process_zero(lambda: _save(config, workdir, dataset, outcome, lean))
-    return Run.read(workdir)
+    classes = [max(head.class_names.values(), key=len, default=None) for head in heads.values()]
+    if classes and all(names and len(names) == 1 for names in classes) and not config.parts.enabled:
+        raise CarjaxError(
+            f"The training photos in {dataset.root} have only one class, {classes[0][0]!r}, so"  # type: ignore[index]
+            " there is nothing to tell apart. Training needs at least two."
+        )
+    return heads
 
 
-def _unfrozen_if_untrained(config: ConfigDict) -> ConfigDict:
-    """A frozen network with random weights would give random features."""
-    model = config.model
-    if (
-        config.init_from
-        or _is_published(config)
-        or model.frozen == "none"
-        or model.backbone in TOYS
-    ):
-        return config
-    log.info("%s has no weights to freeze, so it trains as under recipe=finetune.", model.backbone)
-    fields, defaults = flattened(config), flattened(default_config())
-    unset = {p: v for p, v in RECIPES["finetune"].items() if fields.get(p) == defaults[p]}
-    return checked(override(config, unset | {"model.frozen": "none"}))
-
-
-def _is_published(config: ConfigDict) -> bool:
-    """Whether the starting weights can be had again by the backbone's name."""
-    return config.model.pretrained and has_weights(config.model.backbone) and not config.init_from
-
-
-def earlier_model(config: ConfigDict) -> SavedModel | None:
-    return SavedModel.load(Path(config.init_from).expanduser()) if config.init_from else None
-
-
-def starting_backbone(config: ConfigDict, earlier: SavedModel | None) -> tuple[Backbone, Weights]:
-    settings = config.model
-    if earlier:
-        backbone, weights = earlier.network.backbone, earlier.variables.backbone
-        if earlier.finder and config.parts.enabled:  # Detectors fit only the maps that they know.
-            log.info("Taking the backbone and the part detectors of %s.", config.init_from)
-            return backbone, weights
-        log.info("Starting from the backbone of %s, with new heads.", config.init_from)
-    else:
-        backbone, weights = load_backbone(settings.backbone, config.seed, settings.pretrained)
-    # What int8 costs is known only for pooled features.
-    as_published = _is_published(config) and settings.frozen == "all" and not config.parts.enabled
-    backbone = backbone.configured(settings.precision, settings.image_size, as_published)
-    return replace(backbone, ellipse=settings.ellipse), weights
-
-
-def _save(
-    config: ConfigDict, workdir: Path, dataset: Dataset, outcome: Outcome, lean: bool
-) -> None:
-    source = {"dataset": dataset.name, "synthetic": dataset.synthetic, "crop": config.data.crop}
-    model = replace(outcome.model, trained_on=source)
-    frozen, _ = model.network.backbone.split(model.variables.backbone, config.model.frozen)
-    model.save(workdir / "model", frozen if lean and _is_published(config) else None)
-    np.save(workdir / TRAINED_PHOTOS, dataset.rows(TRAIN, VAL)["digest"].to_numpy().astype("S"))
-    write_results(workdir, dataset, outcome, config, lean)
-    if lean:
-        remove(workdir / "checkpoints")
+def _without_unneeded_photos(
+    config: ConfigDict, dataset: Dataset, heads: dict[str, Head]
+) -> Dataset:
+    """Drops the verification photos if nothing will look at them, so that none is embedded."""
+    if config.verifier.enabled or set(config.evaluators) - {
+        "classification",
+        "attributes",
+        "verification",
+    }:
+        return dataset
+    tests_attributes = any(head.attribute for head in heads.values())
+    unneeded = [VERIFICATION_TEST] if tests_attributes else [VERIFICATION_TEST, VERIFICATION_TRAIN]
+    return dataset.with_table(dataset.table.remove(in_split(*unneeded)))

@@ -1,7 +1,5 @@
 """A backbone: a chain of named stages from pixels to features, with their weights."""
 
-import hashlib
-import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, replace
@@ -14,16 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 import PIL
 
-from carjax.data import images
+from carjax.data import images, photo
 from carjax.data.images import Cropper
 from carjax.errors import CarjaxError
+from carjax.feature_store import cache_key
 from carjax.models.families.architecture import Architecture
 from carjax.models.layers import cast_kernels
 from carjax.models.precision import resolve_precision
-from carjax.storage import fingerprint
 
 IMAGE_SIZES = range(16, 2049)
-COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+# The code from a file to pixels, for a `cache_key`.
+DECODING = images, photo, PIL.__version__
 
 # Stage name -> that stage's Flax variables ("params", and "batch_stats" if it has any).
 Weights = dict[str, Any]
@@ -49,7 +48,10 @@ class Backbone:
     def configured(
         self, precision: str, image_size: int | None = None, as_published: bool = False
     ) -> Self:
-        """Only weights that stay `as_published` can be known to tolerate int8."""
+        """Returns the backbone at an image size, and at a precision with `auto` resolved.
+
+        Only weights that stay `as_published` can be known to tolerate int8.
+        """
         if image_size is not None and image_size not in IMAGE_SIZES:
             raise CarjaxError(f"model.image_size is from 16 to 2048 pixels, not {image_size}.")
         family, size = self.architecture, image_size or self.image_size
@@ -58,7 +60,7 @@ class Backbone:
         return replace(self, precision=precision, image_size=size)
 
     def split(self, weights: Weights, last_frozen: str) -> tuple[Weights, Weights]:
-        """The weights of the frozen prefix, which ends with `last_frozen`, and of the rest."""
+        """Returns the weights of the stages up to `last_frozen`, and those of the rest."""
         names = list(self.stages)
         counts = {"none": 0, "all": len(names)} | {name: n for n, name in enumerate(names, 1)}
         if last_frozen not in counts:
@@ -69,7 +71,7 @@ class Backbone:
         return {n: weights[n] for n in names[:count]}, {n: weights[n] for n in names[count:]}
 
     def cut_after(self, stage: str, weights: Weights) -> tuple[Weights, Weights]:
-        """Those of `weights` up to and including `stage`, and those after it."""
+        """Returns those of `weights` up to and including `stage`, and those after it."""
         early = list(self.stages)[: list(self.stages).index(stage) + 1]
         late = {name: weights[name] for name in weights if name not in early}
         return {name: weights[name] for name in weights if name in early}, late
@@ -81,7 +83,10 @@ class Backbone:
     def run(
         self, weights: Weights, x: jax.Array, key: jax.Array | None
     ) -> tuple[jax.Array, Weights]:
-        """With a key for dropout it trains, and the weights returned have new batch statistics."""
+        """As `apply`, but in training mode if there is a dropout key.
+
+        It also returns the weights, with their updated batch statistics.
+        """
         updated = {}
         for position, (name, stage) in enumerate(self.stages.items()):
             if name not in weights:
@@ -91,13 +96,16 @@ class Backbone:
                 x = x * _inside_ellipse(x.shape[1]) if self.ellipse else x
             train = key is not None
             keys = {} if key is None else {"dropout": jax.random.fold_in(key, position)}
-            x, statistics = stage.apply(weights[name], x, train, rngs=keys, mutable=["batch_stats"])
+            x, batch_stats = stage.apply(
+                weights[name], x, train, rngs=keys, mutable=["batch_stats"]
+            )
             if not x.size:
                 raise ValueError(f"nothing is left of them after {name}.")
-            updated[name] = {**weights[name], **statistics}
+            updated[name] = {**weights[name], **batch_stats}
         return x, updated
 
     def for_inference(self, weights: Weights) -> Weights:
+        """Returns the weights with their kernels already cast or quantized."""
         return cast_kernels(weights, self.precision)
 
     def initial_weights(self, key: jax.Array) -> Weights:
@@ -132,29 +140,29 @@ class Backbone:
         return weights, outputs
 
     def feature_count(self, weights: Weights) -> int:
+        """Returns the width of the features, and refuses an image size that is too small."""
         try:
-            return self.jitted.eval_shape(weights, self.pixels(1)).shape[-1]
+            return self.output_shape(weights)[-1]
         except (TypeError, ValueError, ZeroDivisionError) as error:
             raise CarjaxError(
                 f"{self.name} cannot take photos of {self.image_size} pixels: {error}"
                 " Try a larger model.image_size."
             ) from error
 
-    def prefix_key(self, prefix: Weights, margin: float) -> str:
-        """Covers all that a prefix's output depends on, apart from the photo and its box."""
-        pixel_code = inspect.getsource(images), PIL.__version__
-        cropping = astuple(self.cropper(margin))
-        return fingerprint(
-            self.lowered(prefix).as_text(), weights_digest(prefix), cropping, pixel_code
-        )
+    def output_shape(self, weights: Weights) -> tuple[int, ...]:
+        """Returns the shape of what the first stages, which `weights` holds, give for one photo."""
+        return self.jitted.eval_shape(weights, self.pixels(1)).shape[1:]
 
-    def lowered(self, prefix: Weights) -> jax.stages.Lowered:
-        """Its text stands for the architecture, the frozen depth and the precision."""
-        return self.jitted.lower(prefix, self.pixels(1))
+    def cache_key(self, weights: Weights, margin: float) -> str:
+        """Returns the key for the output of the first stages, which `weights` holds."""
+        return cache_key(self.lowered(weights), weights, astuple(self.cropper(margin)), DECODING)
+
+    def lowered(self, weights: Weights) -> jax.stages.Lowered:
+        return self.jitted.lower(weights, self.pixels(1))
 
     @cached_property
     def jitted(self) -> Any:
-        return jax.jit(self.apply, compiler_options=COMPILER_OPTIONS)
+        return jax.jit(self.apply)
 
     def cropper(self, margin: float) -> Cropper:
         return Cropper(self.image_size, margin, self.interpolation)
@@ -179,10 +187,3 @@ class Backbone:
 def _inside_ellipse(side: int) -> np.ndarray:
     offsets = (np.arange(side) + 0.5) / side - 0.5
     return (np.hypot(offsets, offsets[:, None]) <= 0.5)[..., None]
-
-
-def weights_digest(weights: Weights) -> str:
-    digest = hashlib.sha256()
-    for array in jax.tree.leaves(weights):
-        digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()[:32]

@@ -1,41 +1,53 @@
 """Finds the cars, vans and trucks in a photo."""
 
-import inspect
 import sys
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from PIL import Image
 
+from carjax.data.photo import Photo
 from carjax.errors import CarjaxError
-from carjax.models import convolution, detr
-from carjax.models.backbone import COMPILER_OPTIONS
+from carjax.feature_store import cache_key
+from carjax.models import detr
+from carjax.models.backbone import DECODING
 from carjax.models.boxes import area, intersection_area, iou
-from carjax.models.hub import WEIGHTS_FILE, fetch
+from carjax.models.forward import COMPILER_OPTIONS, Batched, on_cpu
+from carjax.models.hub import fetch, fetch_weights
 from carjax.models.layers import cast_kernels
 from carjax.models.precision import resolve_precision
 from carjax.models.registry import IMAGENET
 from carjax.models.torch_weights import read_torch_weights
-from carjax.storage import file_stamp, fingerprint, read_json
+from carjax.storage import read_json
 
 OFFLINE_ADVICE = "name a local folder with the detector's files, or pass --no-detect"
 # COCO has no vans. It files them under all three of these.
 VEHICLES = ("car", "truck", "bus")
 # A photo is squashed to the nearest of a few heights and widths, each compiled only once.
 SHAPES = np.array([(640, 480), (544, 544), (448, 672), (352, 832)])
-SURE = 0.7
+MIN_SCORE = 0.7
 # DETR doubts a car that has no scene around it, so a box over most of the photo needs less.
 TIGHT_CROP_SCORE, TIGHT_CROP_AREA = 0.2, 0.6
 # A box repeats another if they overlap this much, or less but with one nearly inside the other.
-SAME_OVERLAP, NESTED_OVERLAP, NESTED_SHARE = 0.7, 0.4, 0.95
+SAME_IOU, NESTED_IOU, NESTED_FRACTION = 0.7, 0.4, 0.95
 # This keeps a pass's working memory under 32 MB. Above that, Linux hands it out anew each time.
-FRUGAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+LOW_MEMORY = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+ACCELERATOR_BATCH_SIZE = 16
+
+
+class Detections(NamedTuple):
+    """The cars of one photo, the largest first."""
+
+    boxes: np.ndarray  # [car, 4]: x1, y1, x2, y2, in pixels of the upright photo.
+    scores: np.ndarray
 
 
 class Detector:
+    """A DETR from the Hub or a folder, reduced to its vehicle classes."""
+
     def __init__(self, name: str, precision: str = "auto") -> None:
         config = read_json(fetch(name, "config.json", OFFLINE_ADVICE))
         if config.get("model_type") != "detr" or config.get("dilation"):
@@ -50,42 +62,55 @@ class Detector:
             classes=len(labels),
         )
         self.network = detr.Detr(size, resolve_precision(precision, gains_on_cpu=True))
-        self._vehicles = [int(n) for n, label in labels.items() if label in VEHICLES]
-        path = fetch(name, WEIGHTS_FILE, OFFLINE_ADVICE)
+        self.vehicles = [int(n) for n, label in labels.items() if label in VEHICLES]
+        self._files = fetch_weights(name, OFFLINE_ADVICE)
         shapes = jax.eval_shape(self.network.init, jax.random.key(0), jnp.zeros((1, 32, 32, 3)))
-        weights = read_torch_weights(path, shapes, detr.CHECKPOINT_NAMES, "")
+        weights = read_torch_weights(self._files, shapes, detr.CHECKPOINT_NAMES, "")
         self.weights = jax.device_put(cast_kernels(weights, self.network.precision))
-        code = [inspect.getsource(module) for module in (convolution, detr, sys.modules[__name__])]
-        self.key = fingerprint(str(path), file_stamp(path), self.network.precision, code)
+        self.batch_size = 1 if on_cpu() else ACCELERATOR_BATCH_SIZE
+        options = COMPILER_OPTIONS | LOW_MEMORY
+        forward = Batched(self._forward, self.batch_size, compiler_options=options)
+        self.forward = forward.bind(self.weights)
 
-    def find(self, photo: Image.Image) -> tuple[np.ndarray, np.ndarray]:
-        """Boxes in the pixels of an upright RGB photo, the largest first, and their scores."""
-        distortions = abs(np.log(SHAPES[:, 1] / SHAPES[:, 0] * photo.height / photo.width))
-        height, width = SHAPES[distortions.argmin()]
-        pixels = np.asarray(
-            photo.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=3)
-        )
-        probabilities, boxes = jax.device_get(_detect(self.network, self.weights, pixels))
-        scores = probabilities[:, self._vehicles].sum(-1)
-        chosen = choose(boxes, scores)
-        return boxes[chosen] * (photo.size * 2), scores[chosen]
+    @cached_property
+    def key(self) -> str:
+        pixels = jax.ShapeDtypeStruct((1, *SHAPES[0], 3), np.uint8)
+        program = self.forward.jitted.lower(self.weights, pixels)
+        return cache_key(program, self._files, sys.modules[__name__], DECODING)
 
+    @staticmethod
+    def resize(photo: Photo) -> np.ndarray:
+        """Returns the photo's pixels at the nearest of the detector's shapes."""
+        width, height = photo.size
+        nearest = abs(np.log(SHAPES[:, 1] / SHAPES[:, 0] * height / width)).argmin()
+        return photo.resized(*SHAPES[nearest, ::-1].tolist())
 
-@partial(jax.jit, static_argnums=0, compiler_options=COMPILER_OPTIONS | FRUGAL)
-def _detect(network: detr.Detr, weights: Any, pixels: jax.Array) -> tuple[jax.Array, jax.Array]:
-    mean, deviation = map(jnp.array, IMAGENET)
-    outputs: Any = network.apply(weights, (pixels[None] / 255 - mean) / deviation)
-    logits, boxes = outputs
-    center, size = jnp.split(boxes[0], 2, -1)
-    corners = jnp.concatenate([center - size / 2, center + size / 2], -1)
-    return jax.nn.softmax(logits[0]), corners.clip(0, 1)
+    def __call__(self, photos: Sequence[Photo], pixels: Sequence[np.ndarray]) -> list[Detections]:
+        """Finds the cars in some photos, given each one's `resize`. Like shapes are batched."""
+        found = {}
+        for shape in {array.shape for array in pixels}:
+            indices = [n for n, array in enumerate(pixels) if array.shape == shape]
+            outputs = self.forward(np.stack([pixels[n] for n in indices]))
+            for n, boxes, scores in zip(indices, *outputs, strict=True):
+                kept = choose(boxes, scores)
+                found[n] = Detections(boxes[kept] * (photos[n].size * 2), scores[kept])
+        return [found[n] for n in range(len(photos))]
+
+    def _forward(self, weights: Any, pixels: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns every query's box in normalized coordinates, and its chance of being a car."""
+        mean, deviation = map(jnp.array, IMAGENET)
+        outputs: Any = self.network.apply(weights, (pixels / 255 - mean) / deviation)
+        logits, boxes = outputs
+        center, size = jnp.split(boxes, 2, -1)
+        corners = jnp.concatenate([center - size / 2, center + size / 2], -1)
+        return corners.clip(0, 1), jax.nn.softmax(logits)[..., self.vehicles].sum(-1)
 
 
 def choose(boxes: np.ndarray, scores: np.ndarray) -> list[int]:
-    """The places of the boxes to keep, given in shares of the photo, the largest first."""
+    """Returns the indices of the normalized boxes that are distinct cars, the largest first."""
     areas = area(boxes)
     candidates = np.flatnonzero(
-        (scores >= SURE) | ((scores >= TIGHT_CROP_SCORE) & (areas >= TIGHT_CROP_AREA))
+        (scores >= MIN_SCORE) | ((scores >= TIGHT_CROP_SCORE) & (areas >= TIGHT_CROP_AREA))
     )
     kept: list[int] = []
     for n in candidates[np.argsort(-scores[candidates])]:
@@ -95,5 +120,5 @@ def choose(boxes: np.ndarray, scores: np.ndarray) -> list[int]:
 
 
 def _repeats(others: np.ndarray, box: np.ndarray) -> np.ndarray:
-    nested = intersection_area(others, box) >= NESTED_SHARE * np.minimum(area(others), area(box))
-    return iou(others, box) >= np.where(nested, NESTED_OVERLAP, SAME_OVERLAP)
+    nested = intersection_area(others, box) >= NESTED_FRACTION * np.minimum(area(others), area(box))
+    return iou(others, box) >= np.where(nested, NESTED_IOU, SAME_IOU)

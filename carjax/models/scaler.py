@@ -19,7 +19,10 @@ class Scaler(NamedTuple):
 
     @classmethod
     def fitted(cls, embeddings: np.ndarray, classes: np.ndarray | None = None) -> Self:
-        """With `classes`, it also damps what varies within a class, such as view and paint."""
+        """Fits the mean and the scale. With `classes`, it also whitens within classes.
+
+        That shrinks the directions of viewpoint and paint, which say little about the class.
+        """
         center = embeddings.mean(0)
         centered = embeddings - center
         scale = np.float32(1) if classes is None else _whitening(centered, classes)
@@ -28,11 +31,11 @@ class Scaler(NamedTuple):
 
     @classmethod
     def plain(cls, dimensions: int) -> Self:
-        """For a backbone that is tuned, whose embeddings will not stay where they start."""
+        """Returns a fixed scale with no centering, for embeddings that tuning will move."""
         return cls(np.zeros(dimensions, np.float32), np.array(dimensions**0.5, np.float32))
 
     def equivalent_layer(self, kernel: np.ndarray) -> dict[str, Any]:
-        """The layer that gives, after this map, what `kernel` gives without it."""
+        """Returns the layer that, after this scaler, computes `embeddings @ kernel`."""
         undone = np.linalg.solve(self.scale, kernel) if self.scale.ndim else kernel / self.scale
         return {"kernel": undone, "bias": self.center @ kernel}
 

@@ -1,29 +1,26 @@
 """A backbone's text tower: features for names of cars, in the space of the photos' embeddings."""
 
-import inspect
 import logging
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
-from carjax.data.pipeline import padded_batches
-from carjax.feature_store import FeatureStore, keys_of
+from carjax.feature_store import FeatureStore, cache_key, keys_of
 from carjax.models import layers, precision
 from carjax.models.backbone import Backbone
 from carjax.models.families import text_encoder, transformer
 from carjax.models.families.text_encoder import TextEncoder
+from carjax.models.forward import Batched
 from carjax.models.hub import MissingFile, fetch, fetch_weights
 from carjax.models.network import unit_length
 from carjax.models.pretrained import is_state_dict
 from carjax.models.registry import BACKBONES
 from carjax.models.torch_weights import open_tensors, read_torch_weights
-from carjax.progress import progress_bar
-from carjax.storage import file_stamp, fingerprint, read_json
+from carjax.storage import read_json
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +36,7 @@ class TextTower:
 
     @classmethod
     def of(cls, backbone: Backbone) -> "TextTower | None":
-        """The text tower of the backbone's checkpoint, or None if it has none."""
+        """Returns the text tower of the backbone's checkpoint, or None if it has none."""
         kind = backbone.architecture.text_encoder
         if kind is None or backbone.name in BACKBONES:  # A listed name here is untrained.
             return None
@@ -62,7 +59,7 @@ class TextTower:
         return cls(files, fetch(name, "tokenizer.json"), encoder, logit_scale)
 
     def classifier(self, prompts: Sequence[str | None]) -> np.ndarray:
-        """A kernel from embeddings to zero-shot logits. An output with no prompt stays at zero."""
+        """Returns a kernel from embeddings to zero-shot logits, zero where there is no prompt."""
         given = [n for n, prompt in enumerate(prompts) if prompt]
         features = self.embed(list(filter(None, prompts)))
         kernel = np.zeros((self.encoder.features, len(prompts)), np.float32)
@@ -70,13 +67,13 @@ class TextTower:
         return kernel
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
-        """Unit-length features, each computed once and then cached."""
+        """Returns unit-length features, each computed once and then cached."""
         distinct, inverse = np.unique([text.lower() for text in texts], return_inverse=True)
         modules = text_encoder, transformer, layers, precision, sys.modules[__name__]
         family = sys.modules[type(self.encoder).__module__]
-        code = list(map(inspect.getsource, (family, *modules)))
-        files = [(str(f), file_stamp(f)) for f in (*self.weight_files, self.tokenizer_file)]
-        store = FeatureStore(fingerprint(files, repr(self.encoder), code))
+        # Its code counts by source, since lowering it would take longer than reading the cache.
+        files = self.weight_files, self.tokenizer_file
+        store = FeatureStore(cache_key(files, repr(self.encoder), family, modules))
         features = store.gather(
             keys_of(distinct.tolist()),
             (self.encoder.features,),
@@ -94,20 +91,16 @@ class TextTower:
         shapes = jax.eval_shape(encoder.init, jax.random.key(0), vectors[tokens[:1]], counts[:1])
         unused = f"{encoder.unused_tensors}|{encoder.vocabulary}"
         weights = read_torch_weights(self.weight_files, shapes, encoder.checkpoint_names, unused)
-        weights = jax.device_put(weights)
-
-        @jax.jit
-        def encode(weights: Any, x: jax.Array, counts: jax.Array) -> jax.Array:
-            features: Any = encoder.apply(weights, x, counts)
-            return unit_length(features)
-
-        with progress_bar("Embedding names, once", len(texts), "name") as bar:
-            for rows, real in zip(*padded_batches(len(texts), BATCH_SIZE), strict=True):
-                yield np.asarray(encode(weights, vectors[tokens[rows]], counts[rows]))
-                bar.update(int(real.sum()))
+        forward = Batched(lambda w, batch: unit_length(encoder.apply(w, *batch)), BATCH_SIZE)
+        return forward.bind(weights).stream(
+            lambda rows: (vectors[tokens[rows]], counts[rows]),
+            len(texts),
+            "Embedding names, once",
+            "name",
+        )
 
     def _tokenize(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The padded token ids, `[texts, length]`, and each text's count before the padding."""
+        """Returns padded token ids, `[texts, length]`, and each text's count before the padding."""
         from tokenizers import Tokenizer
 
         tokenizer = Tokenizer.from_file(str(self.tokenizer_file))

@@ -15,13 +15,13 @@ from carjax.parts.regions import around, cell_boxes, center_and_size, moved, poo
 
 WIDTH, HIDDEN, BINS, OVERVIEW_BINS, POSE_BINS = 128, 256, 4, 10, 3
 ANCHOR_SIZE = 0.2
-PROPOSALS_A_KIND = 8
+PROPOSALS_PER_KIND = 8
 CONTEXT = 1.5  # A region is pooled at this many times its size.
 DROPOUT = 0.2
 WHOLE_PHOTO = ((0.0, 0.0, 1.0, 1.0),)
 
 
-class Guesses(NamedTuple):
+class Detections(NamedTuple):
     """For each kind and each of some regions, a logit and the region refined to fit that kind."""
 
     logits: jax.Array
@@ -33,22 +33,22 @@ class Detectors(nn.Module):
 
     def setup(self) -> None:
         self.neck = Neck()
-        self.cell_head = GuessHead(self.kinds)
+        self.cell_head = DetectionHead(self.kinds)
         self.region_layers = [nn.Dense(HIDDEN), nn.Dense(HIDDEN)]
-        self.region_head = GuessHead(self.kinds)
+        self.region_head = DetectionHead(self.kinds)
 
-    def __call__(self, features: jax.Array) -> tuple[Guesses, Guesses]:
-        """Touches every layer, for `init`."""
+    def __call__(self, features: jax.Array) -> tuple[Detections, Detections]:
+        """Runs every layer once, so that `init` creates all parameters."""
         grid = self.grid(features, False)
         return self.of_cells(grid), self.of_regions(grid, jnp.array(WHOLE_PHOTO))
 
     def grid(self, features: jax.Array, train: bool) -> jax.Array:
         return self.neck(features, train)
 
-    def of_cells(self, grid: jax.Array) -> Guesses:
+    def of_cells(self, grid: jax.Array) -> Detections:
         return self.cell_head(grid.reshape(-1, WIDTH), cell_boxes(len(grid), ANCHOR_SIZE))
 
-    def of_regions(self, grid: jax.Array, regions: jax.Array) -> Guesses:
+    def of_regions(self, grid: jax.Array, regions: jax.Array) -> Detections:
         center, size = center_and_size(regions)
         pooled = pool_regions(grid, around(center, CONTEXT * size), BINS)
         x = jnp.concatenate([pooled.reshape(len(regions), -1), center, jnp.log(size)], -1)
@@ -58,7 +58,7 @@ class Detectors(nn.Module):
 
 
 class Neck(nn.Module):
-    """Narrows the map, and tells each cell its place and what the rest of the photo shows."""
+    """Reduces the map's channels, and adds each cell's position and the photo's context."""
 
     @nn.compact
     def __call__(self, features: jax.Array, train: bool) -> jax.Array:
@@ -77,27 +77,30 @@ class Neck(nn.Module):
         return x + Conv(WIDTH, 3, "float32")(nn.gelu(nn.LayerNorm()(x))[None])[0]
 
 
-class GuessHead(nn.Module):
+class DetectionHead(nn.Module):
     kinds: int
 
     @nn.compact
-    def __call__(self, features: jax.Array, regions: jax.Array) -> Guesses:
+    def __call__(self, features: jax.Array, regions: jax.Array) -> Detections:
         outputs = nn.Dense(5 * self.kinds, kernel_init=nn.initializers.zeros)(features)
         outputs = outputs.reshape(-1, self.kinds, 5).swapaxes(0, 1)
-        return Guesses(outputs[..., 0], moved(regions, outputs[..., 1:] / 4))
+        return Detections(outputs[..., 0], moved(regions, outputs[..., 1:] / 4))
 
 
-def best(guesses: Guesses, count: int) -> Guesses:
-    logits, places = jax.lax.top_k(guesses.logits, min(count, guesses.logits.shape[-1]))
-    return Guesses(logits, jnp.take_along_axis(guesses.boxes, places[..., None], -2).clip(0, 1))
+def best(detections: Detections, count: int) -> Detections:
+    """Keeps the `count` highest-scoring regions for each kind."""
+    logits, indices = jax.lax.top_k(detections.logits, min(count, detections.logits.shape[-1]))
+    return Detections(
+        logits, jnp.take_along_axis(detections.boxes, indices[..., None], -2).clip(0, 1)
+    )
 
 
-def learned_proposals(cells: Guesses) -> jax.Array:
-    """The boxes of the few cells that are likeliest to be each kind's center."""
-    return best(cells, PROPOSALS_A_KIND).boxes.reshape(-1, 4)
+def learned_proposals(cells: Detections) -> jax.Array:
+    """Returns the boxes of the few cells that are likeliest to be each kind's center."""
+    return best(cells, PROPOSALS_PER_KIND).boxes.reshape(-1, 4)
 
 
 def pose_of(grid: jax.Array, box: jax.Array) -> jax.Array:
-    """What the object looks like, coarsely and at length one, for finding its neighbors."""
+    """Returns the object's coarsely pooled features at length one, for finding its neighbors."""
     pooled = pool_regions(grid, box[None], POSE_BINS).ravel()
     return pooled * jax.lax.rsqrt(pooled @ pooled + 1e-12)

@@ -9,7 +9,7 @@ from carjax.fonts import load_font
 
 
 def draw_parts(image: Image.Image, parts: list[dict[str, Any]]) -> None:
-    """Each has a `name` and a `box` in pixels. A part has the same color in every photo."""
+    """Draws each part's `name` and `box`, in a color that is the same in every photo."""
     pen, size = ImageDraw.Draw(image), max(12, max(image.size) // 50)
     font = load_font(size)
     colors = [f"hsl({zlib.crc32(part['name'].encode()) % 360}, 100%, 72%)" for part in parts]

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from carjax.parts.detectors import Guesses
+from carjax.parts.detectors import Detections
 from carjax.parts.priors import Mixture, Priors
 from carjax.parts.regions import offsets
 
 PRIOR_EXPONENT = 0.1
 
 
-class Layout(NamedTuple):
+class Configuration(NamedTuple):
     """For each kind, a box and its detector's score. An absent part's are NaN."""
 
     boxes: Any
@@ -20,9 +20,9 @@ class Layout(NamedTuple):
 
 
 def log_constraint(
-    constraint: str, candidates: Guesses, priors: Priors, pose: jax.Array, slack: float
+    constraint: str, candidates: Detections, priors: Priors, pose: jax.Array, slack: float
 ) -> jax.Array:
-    """[part, object candidate, part candidate]: each part's factor of the paper's Delta."""
+    """Returns the log of the paper's Delta: [part, object candidate, part candidate]."""
     roots, parts = candidates.boxes[0][:, None], candidates.boxes[1:, None]
     sticks_out = ((parts - roots) * jnp.array([-1, -1, 1, 1])).max(-1) > slack
     table = jnp.where(sticks_out & (constraint != "null"), -jnp.inf, 0)
@@ -32,21 +32,26 @@ def log_constraint(
     return table + PRIOR_EXPONENT * jax.vmap(Mixture.log_density)(mixtures, offsets(parts, roots))
 
 
-def best_layout(candidates: Guesses, constraint: jax.Array, threshold: jax.Array) -> Layout:
-    """Given the object's box the parts are independent. An absent one scores `threshold`."""
+def best_configuration(
+    candidates: Detections, constraint: jax.Array, threshold: jax.Array
+) -> Configuration:
+    """Returns the boxes with the highest product of scores. An absent part scores `threshold`.
+
+    Given the object's box the parts are independent, so the search is exact.
+    """
     log_scores = jax.nn.log_sigmoid(candidates.logits)
     table = log_scores[1:, None] + constraint
     part_scores = table.max(-1)
     root = (log_scores[0] + jnp.maximum(part_scores, jnp.log(threshold)).sum(0)).argmax()
     chosen = jnp.arange(len(log_scores)), jnp.append(root, table.argmax(-1)[:, root])
     present = jnp.append(True, part_scores[:, root] > jnp.log(threshold))
-    return Layout(
+    return Configuration(
         jnp.where(present[:, None], candidates.boxes[chosen], jnp.nan),
         jnp.where(present, jnp.exp(log_scores[chosen]), jnp.nan),
     )
 
 
-def with_object(candidates: Guesses, box: jax.Array) -> Guesses:
+def with_object(candidates: Detections, box: jax.Array) -> Detections:
     """Makes `box` the one candidate for the object, unless it is NaN."""
     boxes = candidates.boxes.at[0].set(jnp.where(jnp.isnan(box), candidates.boxes[0], box))
     return candidates._replace(boxes=boxes)

@@ -9,7 +9,7 @@ from carjax.parts.regions import offsets
 
 COMPONENTS, NEIGHBORS, EM_ROUNDS = 4, 20, 50
 # Added to every variance, so that a part seen once still has a density.
-LEAST_VARIANCE = 1e-3
+MIN_VARIANCE = 1e-3
 
 
 class Mixture(NamedTuple):
@@ -20,27 +20,31 @@ class Mixture(NamedTuple):
     whiteners: jax.Array
 
     @classmethod
-    def of_shares(cls, points: jax.Array, shares: jax.Array) -> Self:
-        """`shares[k, n]` is how much of point n belongs to component k."""
-        sizes = shares.sum(-1) + 1e-9
-        means = (shares[..., None] * points).sum(1) / sizes[:, None]
+    def from_responsibilities(cls, points: jax.Array, responsibilities: jax.Array) -> Self:
+        """The M step: fits [component, point] weights over points [point, 4]."""
+        sizes = responsibilities.sum(-1) + 1e-9
+        means = (responsibilities[..., None] * points).sum(1) / sizes[:, None]
         centered = points - means[:, None]
-        scatter = jnp.einsum("kn,kni,knj->kij", shares, centered, centered, precision="highest")
-        covariances = scatter / sizes[:, None, None] + LEAST_VARIANCE * jnp.eye(4)
+        scatter = jnp.einsum(
+            "kn,kni,knj->kij", responsibilities, centered, centered, precision="highest"
+        )
+        covariances = scatter / sizes[:, None, None] + MIN_VARIANCE * jnp.eye(4)
         whiteners = jnp.linalg.inv(jnp.linalg.cholesky(covariances))
         return cls(jnp.log(sizes / sizes.sum()), means, whiteners)
 
     @classmethod
     def fitted(cls, points: jax.Array, counted: jax.Array) -> Self:
-        """By EM, from components that each take a quarter of the points, from left to right."""
+        """Fits by EM. Each component starts with a quarter of the points, from left to right."""
         ranks = jnp.where(counted, points[:, 0], jnp.inf).argsort().argsort()
         quarters = jax.nn.one_hot(COMPONENTS * ranks // counted.sum().clip(1), COMPONENTS)
 
         def improved(_: int, mixture: Self) -> Self:
-            shares = jax.nn.softmax(mixture.by_component(points))
-            return cls.of_shares(points, shares.T * counted)
+            responsibilities = jax.nn.softmax(mixture.by_component(points))
+            return cls.from_responsibilities(points, responsibilities.T * counted)
 
-        return jax.lax.fori_loop(0, EM_ROUNDS, improved, cls.of_shares(points, quarters.T))
+        return jax.lax.fori_loop(
+            0, EM_ROUNDS, improved, cls.from_responsibilities(points, quarters.T)
+        )
 
     def by_component(self, points: jax.Array) -> jax.Array:
         centered = points[..., None, :] - self.means
@@ -66,8 +70,10 @@ class Priors(NamedTuple):
         return cls(mixtures, layouts, poses)
 
     def of_neighbors(self, pose: jax.Array) -> Mixture:
-        """For each part, one Gaussian on the photos nearest in pose among those that show it."""
+        """Fits a Gaussian for each part, on the photos nearest in pose among those that show it."""
         cosines = jnp.where(jnp.isnan(self.layouts[..., 0]), -jnp.inf, self.poses @ pose)
         cosines, nearest = jax.lax.top_k(cosines, min(NEIGHBORS, len(self.poses)))
         points = jnp.nan_to_num(jnp.take_along_axis(self.layouts, nearest[..., None], 1))
-        return jax.vmap(Mixture.of_shares)(points, jnp.isfinite(cosines)[:, None].astype(float))
+        return jax.vmap(Mixture.from_responsibilities)(
+            points, jnp.isfinite(cosines)[:, None].astype(float)
+        )

@@ -1,6 +1,6 @@
-"""Regions of a feature map: their features, and their places relative to each other.
+"""Regions of a feature map: their features, and their positions relative to each other.
 
-Boxes are in shares of the photo, so that nothing here depends on its size.
+Boxes are in normalized coordinates, so that nothing here depends on the photo's size.
 """
 
 import math
@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 
 SHORTEST_SIDE = 0.005
-MOST_LOG_GROWTH = 4.0
+MAX_LOG_GROWTH = 4.0
 
 
 def as_grid(features: jax.Array) -> jax.Array:
-    """A transformer's tokens as [photo, y, x, channel], less any class token."""
+    """Reshapes a transformer's tokens to [photo, y, x, channel], without any class token."""
     if features.ndim == 4:
         return features
     side = math.isqrt(features.shape[1])
@@ -21,7 +21,7 @@ def as_grid(features: jax.Array) -> jax.Array:
 
 
 def pool_regions(grid: jax.Array, boxes: jax.Array, bins: int) -> jax.Array:
-    """[box, bins, bins, channel]: the mean under each bin, interpolated if it is below a cell."""
+    """RoI pooling: returns each bin's mean, [box, bins, bins, channel]. Small bins interpolate."""
     down = _bin_weights(boxes[:, 1], boxes[:, 3], bins, grid.shape[0])
     across = _bin_weights(boxes[:, 0], boxes[:, 2], bins, grid.shape[1])
     return jnp.einsum("rxw,rywc->ryxc", across, jnp.einsum("ryh,hwc->rywc", down, grid))
@@ -46,7 +46,7 @@ def around(center: jax.Array, size: jax.Array) -> jax.Array:
 
 
 def offsets(boxes: jax.Array, anchors: jax.Array) -> jax.Array:
-    """Each box's center and log size, in units of its anchor's size."""
+    """Returns each box's center and log size, in units of its anchor's size."""
     (center, size), (origin, unit) = center_and_size(boxes), center_and_size(anchors)
     return jnp.concatenate([(center - origin) / unit, jnp.log(size / unit)], -1)
 
@@ -54,11 +54,11 @@ def offsets(boxes: jax.Array, anchors: jax.Array) -> jax.Array:
 def moved(anchors: jax.Array, by: jax.Array) -> jax.Array:
     """The inverse of `offsets`."""
     origin, unit = center_and_size(anchors)
-    growth = jnp.exp(by[..., 2:].clip(-MOST_LOG_GROWTH, MOST_LOG_GROWTH))
+    growth = jnp.exp(by[..., 2:].clip(-MAX_LOG_GROWTH, MAX_LOG_GROWTH))
     return around(origin + unit * by[..., :2], unit * growth)
 
 
 def cell_boxes(side: int, size: float) -> jax.Array:
-    """A square about each cell of a map, row by row."""
+    """Returns a square around each cell of a map, row by row."""
     along = (jnp.arange(side) + 0.5) / side
     return around(jnp.stack(jnp.meshgrid(along, along), -1).reshape(-1, 2), jnp.array(size))

@@ -21,7 +21,7 @@ def opencv() -> Any:
 
 
 def selective_search(pixels: np.ndarray) -> np.ndarray:
-    """`COUNT` boxes in shares of the photo, repeated or evenly thinned to that number."""
+    """Returns `COUNT` normalized boxes, repeated or evenly subsampled to that number."""
     search = opencv().segmentation.createSelectiveSearchSegmentation()
     search.setBaseImage(np.asarray(Image.fromarray(pixels).resize((SIDE, SIDE)))[..., ::-1])
     search.switchToSelectiveSearchFast(base_k=50, inc_k=50)

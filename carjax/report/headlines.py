@@ -2,18 +2,36 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import polars as pl
 
-from carjax.report.evidence import Evidence
 from carjax.report.intervals import bootstrap, wilson
+from carjax.report.predictions import SavedPredictions
 from carjax.report.published import published_figures
 from carjax.report.tables import Table, in_order
 
 UNITS = {"max_speed": " km/h", "displacement": " l"}
-# A title, the metric's name, its interval, and what it was measured on.
-Measure = tuple[str, str, tuple[float, float], str]
+
+
+class Measure(NamedTuple):
+    """A test metric as the sums behind it, from which its confidence interval follows.
+
+    `sums` and `counts` are [unit, column]. A unit is what a bootstrap resamples: a photo, or a car
+    model with all its photos. The metric is the mean over columns of total sum over total count.
+    """
+
+    title: str
+    metric: str
+    sums: np.ndarray
+    counts: np.ndarray
+    basis: str
+
+    def interval(self) -> tuple[float, float]:
+        if self.metric.endswith("/top1"):
+            return wilson(self.sums.mean(), len(self.sums))
+        return bootstrap(self.sums, self.counts)
 
 
 @dataclass(frozen=True)
@@ -25,11 +43,11 @@ class Headline:
     published: dict[str, str]
 
 
-def headlines(summary: dict[str, Any], evidence: Evidence) -> list[Headline]:
-    pair_counts = dict(evidence.pairs["difficulty"].value_counts().iter_rows())
+def headlines(summary: dict[str, Any], tested: SavedPredictions) -> list[Headline]:
+    pair_counts = dict(tested.pairs["difficulty"].value_counts().iter_rows())
     published, found = published_figures(summary["dataset"], pair_counts), []
-    measures = *_classes(evidence), *_parts(evidence), *_pairs(evidence), *_attributes(evidence)
-    for title, metric, (low, high), basis in measures:
+    for measure in measures(tested):
+        (title, metric, _, _, basis), (low, high) = measure, measure.interval()
         if (value := summary["metrics"].get(metric)) is None:
             continue
         unit, style = "", "{:.1%}"
@@ -50,44 +68,48 @@ def headline_table(found: list[Headline]) -> Table:
     return Table("Headline figures", ["", "test", "95% interval", "on", "published"], rows)
 
 
-def _classes(evidence: Evidence) -> Iterator[Measure]:
-    scored = evidence.answers.remove("attribute").drop_nulls("score")
-    rates = scored.group_by("name", maintain_order=True).agg(pl.mean("score"), pl.len())
-    for name, rate, count in rates.iter_rows():
-        yield f"{name}, top-1", f"test/{name}/top1", wilson(rate, count), f"{count:,} photos"
+def measures(tested: SavedPredictions) -> list[Measure]:
+    return [*_classes(tested), *_parts(tested), *_pairs(tested), *_attributes(tested)]
 
 
-def _attributes(evidence: Evidence) -> Iterator[Measure]:
-    for name in evidence.answers.filter("attribute")["name"].unique(maintain_order=True):
-        if len(scored := evidence.answers_to(name).drop_nulls("score")):
+def _classes(tested: SavedPredictions) -> Iterator[Measure]:
+    scored = tested.answers.remove("attribute").drop_nulls("score")
+    for (name,), answers in scored.group_by("name", maintain_order=True):
+        right, basis = answers.sort("row").select("score").to_numpy(), f"{len(answers):,} photos"
+        yield Measure(f"{name}, top-1", f"test/{name}/top1", right, np.ones_like(right), basis)
+
+
+def _attributes(tested: SavedPredictions) -> Iterator[Measure]:
+    for name in tested.answers.filter("attribute")["name"].unique(maintain_order=True):
+        if len(scored := tested.answers_to(name).drop_nulls("score")):
             kind, title = ("mae", "mean error") if scored["value"].count() else ("accuracy",) * 2
             metric = f"attributes/{name}/{kind}"
-            yield f"{name.replace('_', ' ')}, {title}", metric, *_by_model(scored, "photos")
+            yield _by_model(f"{name.replace('_', ' ')}, {title}", metric, scored, "photos")
 
 
-def _pairs(evidence: Evidence) -> Iterator[Measure]:
-    pairs = evidence.pairs.join(evidence.photos, left_on="first", right_on="row")
+def _pairs(tested: SavedPredictions) -> Iterator[Measure]:
+    pairs = tested.pairs.join(tested.photos, left_on="first", right_on="row")
     pairs = pairs.with_columns(row="first", score=pl.col("same") == pl.col("accepted"))
     for difficulty in in_order(pairs["difficulty"].unique()):
         metric = f"verification/{difficulty}/joint_bayesian/accuracy"
         chosen = pairs.filter(difficulty=difficulty)
-        yield f"{difficulty} pairs, accuracy", metric, *_by_model(chosen, "pairs")
+        yield _by_model(f"{difficulty} pairs, accuracy", metric, chosen, "pairs")
 
 
-def _by_model(scored: pl.DataFrame, noun: str) -> tuple[tuple[float, float], str]:
-    """A model's photos are right or wrong together, so models are what is drawn again."""
+def _by_model(title: str, metric: str, scored: pl.DataFrame, noun: str) -> Measure:
+    """A model's photos tend to be right or wrong together, so the unit is the model."""
     group = pl.coalesce("car", pl.col("row").cast(pl.String))
     groups = scored.group_by(group).agg(pl.sum("score"), pl.len()).sort("car")
-    interval = bootstrap(groups.select("score").to_numpy(), groups.select("len").to_numpy())
     models = scored["car"].drop_nulls().n_unique()
-    return interval, f"{len(scored):,} {noun}" + f" of {models:,} models" * bool(models)
+    basis = f"{len(scored):,} {noun}" + (f" of {models:,} models" if models else "")
+    return Measure(title, metric, groups[["score"]].to_numpy(), groups[["len"]].to_numpy(), basis)
 
 
-def _parts(evidence: Evidence) -> Iterator[Measure]:
-    parts = evidence.parts.filter("main").sort("row", "name")
+def _parts(tested: SavedPredictions) -> Iterator[Measure]:
+    parts = tested.parts.filter("main").sort("row", "name")
     if visible := parts["true_x1"].count():
         photos = parts["row"].n_unique()
-        shown, correct = parts["true_x1"].is_not_null(), parts["correct"]
-        interval = bootstrap(*(c.to_numpy().reshape(photos, -1) for c in (correct, shown)))
-        metric, basis = evidence.about["part_metric"], f"{visible:,} parts in {photos:,} photos"
-        yield "parts found (PCP)", metric, interval, basis
+        columns = parts["correct"], parts["true_x1"].is_not_null()
+        correct, shown = (column.to_numpy().reshape(photos, -1) for column in columns)
+        basis = f"{visible:,} parts in {photos:,} photos"
+        yield Measure("parts found (PCP)", tested.about["part_metric"], correct, shown, basis)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from carjax.storage import atomic_write
+from carjax.storage import write_bytes
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("carjax.report"),
@@ -20,10 +20,9 @@ TEMPLATES.filters["inline"] = lambda content, kind: (
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
-    with atomic_write(path) as draft:
-        draft.write_text(TEMPLATES.get_template(template).render(**values), "utf-8")
+    write_bytes(path, TEMPLATES.get_template(template).render(**values).encode())
 
 
 def fragment(macro: str, shown: Any) -> str:
-    """One of pieces.html's macros, with the style that it needs."""
+    """Renders one of pieces.html's macros, with the style that it needs."""
     return TEMPLATES.get_template("fragment.html").render(macro=macro, shown=shown)

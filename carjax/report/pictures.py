@@ -8,10 +8,10 @@ from pathlib import Path
 import polars as pl
 from PIL import Image
 
-from carjax.data.files import read_photo
-from carjax.data.images import Cropper, UnreadablePhoto, opened, upright_rgb
+from carjax.data.images import Cropper, UnreadablePhoto
+from carjax.data.photo import Photo
 from carjax.data.table import BOX
-from carjax.report.evidence import FOLDER, Evidence
+from carjax.report.predictions import FOLDER, SavedPredictions
 from carjax.storage import atomic_write
 
 log = logging.getLogger(__name__)
@@ -25,9 +25,9 @@ def jpeg(picture: Image.Image) -> bytes:
 
 
 class Pictures:
-    def __init__(self, run: Path, evidence: Evidence, root: Path | None) -> None:
-        self._evidence, self._file = evidence, run / FOLDER / "pictures.parquet"
-        self._root = root or Path(evidence.about["root"])
+    def __init__(self, run: Path, tested: SavedPredictions, root: Path | None) -> None:
+        self.tested, self._file = tested, run / FOLDER / "pictures.parquet"
+        self._root = root or Path(tested.about["root"])
         stored = pl.read_parquet(self._file, glob=False).rows() if self._file.exists() else []
         self.kept: dict[str, bytes] = dict(stored)
         self.missing = 0
@@ -36,6 +36,7 @@ class Pictures:
         return self.made(f"photo {row}", lambda: self.crop(row))
 
     def made(self, name: str, make: Callable[[], Image.Image]) -> bytes:
+        """Returns the JPEG that is kept under `name`, and makes it first if there is none."""
         if name not in self.kept:
             try:
                 self.kept[name] = jpeg(make())
@@ -48,21 +49,19 @@ class Pictures:
                 return jpeg(Image.new("RGB", (SIDE, SIDE), "lightgray"))
         return self.kept[name]
 
-    def source(self, row: int) -> tuple[bytes, tuple[float, ...] | None]:
-        """The photo's file and its car's box."""
-        image, *box = self._evidence.photos.select("image", *BOX).row(row)
-        return read_photo(str(self._root / image)), None if box[0] is None else tuple(box)
+    def source(self, row: int) -> tuple[Photo, tuple[float, ...] | None]:
+        """Returns the photo and its car's box."""
+        image, *box = self.tested.photos.select("image", *BOX).row(row)
+        return Photo.open(self._root / image), None if box[0] is None else tuple(box)
 
     def crop(self, row: int, side: int = SIDE) -> Image.Image:
-        """What the network saw, in its true proportions."""
-        content, box = self.source(row)
-        with opened(content) as photo:
-            photo = upright_rgb(photo)
-            cropper = Cropper(side, self._evidence.about["margin"], "bicubic")
-            x1, y1, x2, y2 = region = cropper.region(box, *photo.size)
-            scale = side / max(x2 - x1, y2 - y1)
-            size = max(round(scale * (x2 - x1)), 1), max(round(scale * (y2 - y1)), 1)
-            return photo.resize(size, box=region, reducing_gap=2)
+        """Returns what the network saw, in its true proportions."""
+        photo, box = self.source(row)
+        cropper = Cropper(side, self.tested.about["margin"], "bicubic")
+        x1, y1, x2, y2 = cropper.region(box, *photo.size)
+        scale = side / max(x2 - x1, y2 - y1)
+        size = max(round(scale * (x2 - x1)), 1), max(round(scale * (y2 - y1)), 1)
+        return Image.fromarray(photo.crop(cropper, box)).resize(size)
 
     def save(self) -> None:
         schema = {"name": pl.String, "jpeg": pl.Binary}

@@ -9,13 +9,13 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from carjax.data.taxonomy import natural_order
 from carjax.models.heads.head import CONFIDENCE_BINS
-from carjax.report.evidence import Evidence
 from carjax.report.intervals import wilson
 from carjax.report.plot import SIZE, Plot, plotting, short
+from carjax.report.predictions import SavedPredictions
 from carjax.report.tables import in_order
 
 CURVES = ("/top1", "medium/joint_bayesian/accuracy", "val/parts/neighbors/pcp")
-MOST_BARS, MOST_CLASSES, MOST_POINTS, MOST_CATEGORIES = 20, 10, 1000, 15
+MAX_BARS, MAX_CLASSES, MAX_POINTS, MAX_CATEGORIES = 20, 10, 1000, 15
 
 
 def losses(by_phase: Mapping[str, Sequence[float]]) -> Plot | None:
@@ -45,19 +45,19 @@ def validation(history: Sequence[Mapping[str, float]]) -> Plot | None:
     return plot
 
 
-def accuracy_by(evidence: Evidence, group: str) -> Plot | None:
-    """By `level`, or at the finest level by `viewpoint` or `make`, with 95% intervals."""
+def accuracy_by(tested: SavedPredictions, group: str) -> Plot | None:
+    """Plots top-1 by `level`, or at the finest level by `viewpoint` or `make`."""
     if group == "level":
-        answers, title = evidence.answers.remove("attribute").with_columns(level="name"), "Top-1"
+        answers, title = tested.answers.remove("attribute").with_columns(level="name"), "Top-1"
     else:
-        answers, title = evidence.answers_to(evidence.finest), f"Top-1 of the {evidence.finest}"
+        answers, title = tested.answers_to(tested.finest), f"Top-1 of the {tested.finest}"
     groups = answers.drop_nulls(["score", group]).group_by(group, maintain_order=True)
     rates = groups.agg(pl.mean("score"), pl.len())
     if len(rates) < 2:
         return None
-    title += f" by {group}" + f", for the {MOST_BARS} commonest" * (len(rates) > MOST_BARS)
+    title += f" by {group}" + f", for the {MAX_BARS} commonest" * (len(rates) > MAX_BARS)
     if group != "level":
-        rates = rates.top_k(MOST_BARS, by=["len", group]).sort("score", group, descending=True)
+        rates = rates.top_k(MAX_BARS, by=["len", group]).sort("score", group, descending=True)
     names, rate, count = (column.to_numpy() for column in rates)
     with plotting(title, (SIZE[0], 1 + 0.22 * max(len(rates), 5))) as (plot, axes):
         reach = abs(np.array(wilson(rate, count.astype(float))) - rate)
@@ -71,30 +71,32 @@ def accuracy_by(evidence: Evidence, group: str) -> Plot | None:
     return plot
 
 
-def reliability(evidence: Evidence) -> Plot | None:
-    answers = evidence.answers_to(evidence.finest).drop_nulls(["score", "probability"])
+def reliability(tested: SavedPredictions) -> Plot | None:
+    answers = tested.answers_to(tested.finest).drop_nulls(["score", "probability"])
     if answers.is_empty():
         return None
-    place = (pl.col("probability") * CONFIDENCE_BINS).floor().clip(0, CONFIDENCE_BINS - 1)
-    bins = answers.group_by(bin=place).agg(pl.mean("probability", "score"), pl.len()).sort("bin")
+    bin_number = (pl.col("probability") * CONFIDENCE_BINS).floor().clip(0, CONFIDENCE_BINS - 1)
+    bins = (
+        answers.group_by(bin=bin_number).agg(pl.mean("probability", "score"), pl.len()).sort("bin")
+    )
     _, stated, rate, count = (column.to_numpy().astype(float) for column in bins)
-    with plotting(f"Reliability of the {evidence.finest}'s probability") as (plot, axes):
+    with plotting(f"Reliability of the {tested.finest}'s probability") as (plot, axes):
         axes.plot([0, 1], [0, 1], color="0.7", linestyle="--", label="perfect")
         reach = abs(np.array(wilson(rate, count)) - rate)
         axes.errorbar(stated, rate, reach, fmt="o", capsize=2, label="this model, 95% intervals")
-        axes.set(xlabel="stated probability", ylabel="share that is right")
+        axes.set(xlabel="stated probability", ylabel="fraction that is right")
         axes.legend()
     return plot
 
 
-def attribute(evidence: Evidence, name: str) -> Plot | None:
-    """A measure against its truth, or how each true category was answered."""
-    answers = evidence.answers_to(name).drop_nulls("score")
+def attribute(tested: SavedPredictions, name: str) -> Plot | None:
+    """Plots a measure against its truth, or a category's confusion matrix."""
+    answers = tested.answers_to(name).drop_nulls("score")
     if answers.is_empty():
         return None
     with plotting(f"{name.replace('_', ' ')}: predicted against true") as (plot, axes):
         if answers["value"].count():
-            some = answers.gather_every(len(answers) // MOST_POINTS + 1)
+            some = answers.gather_every(len(answers) // MAX_POINTS + 1)
             axes.scatter(some["true_value"], some["value"], 8, alpha=0.3, linewidths=0)
             axes.axline((some["true_value"][0],) * 2, slope=1, color="0.7", linestyle="--")
         else:
@@ -105,16 +107,16 @@ def attribute(evidence: Evidence, name: str) -> Plot | None:
 
 def _draw_confusions(axes: Any, answers: pl.DataFrame) -> None:
     named = pl.concat([answers["truth"], answers["predicted"]]).drop_nulls()
-    common = named.value_counts().top_k(MOST_CATEGORIES, by=["count", "truth"])["truth"]
+    common = named.value_counts().top_k(MAX_CATEGORIES, by=["count", "truth"])["truth"]
     names = sorted(common, key=natural_order)
     counts = np.zeros((len(names), len(names)), int)
     for predicted, truth, count in answers.group_by("predicted", "truth").len().iter_rows():
         if predicted in names and truth in names:
             counts[names.index(predicted), names.index(truth)] = count
-    shares = counts / counts.sum(0).clip(1)
-    axes.pcolormesh(*[np.arange(len(names))] * 2, shares, cmap="Blues", vmin=0, vmax=1)
+    fractions = counts / counts.sum(0).clip(1)
+    axes.pcolormesh(*[np.arange(len(names))] * 2, fractions, cmap="Blues", vmin=0, vmax=1)
     for y, x in np.argwhere(counts):
-        color = "white" if shares[y, x] > 0.6 else "black"
+        color = "white" if fractions[y, x] > 0.6 else "black"
         axes.text(x, y, counts[y, x], ha="center", va="center", size=7, color=color)
     labels = list(map(short, names))
     slanted = {"rotation": 40, "ha": "right"} if sum(map(len, labels)) > 30 else {}
@@ -122,8 +124,8 @@ def _draw_confusions(axes: Any, answers: pl.DataFrame) -> None:
     axes.set_yticks(range(len(names)), labels)
 
 
-def roc(evidence: Evidence, difficulty: str) -> Plot | None:
-    curves = evidence.roc.filter(difficulty=difficulty)
+def roc(tested: SavedPredictions, difficulty: str) -> Plot | None:
+    curves = tested.roc.filter(difficulty=difficulty)
     if curves.is_empty():
         return None
     with plotting(f"ROC, {difficulty} pairs") as (plot, axes):
@@ -146,20 +148,20 @@ def classical_scaling(points: np.ndarray) -> np.ndarray:
     return (left * lengths)[:, :2]
 
 
-def feature_map(evidence: Evidence) -> Plot | None:
-    level = "model" if evidence.finest == "year" else evidence.finest
-    answers = evidence.answers_to(level if level in evidence.answers["name"] else evidence.finest)
+def feature_map(tested: SavedPredictions) -> Plot | None:
+    level = "model" if tested.finest == "year" else tested.finest
+    answers = tested.answers_to(level if level in tested.answers["name"] else tested.finest)
     photos = answers.select("row", name=pl.coalesce("truth", "predicted")).drop_nulls()
-    photos = photos.filter(pl.col("row") < len(evidence.embeddings))
-    names = photos["name"].value_counts().top_k(MOST_CLASSES, by=["count", "name"])["name"].sort()
+    photos = photos.filter(pl.col("row") < len(tested.embeddings))
+    names = photos["name"].value_counts().top_k(MAX_CLASSES, by=["count", "name"])["name"].sort()
     photos = photos.filter(pl.col("name").is_in(names.implode()))
-    photos = photos.gather_every(len(photos) // MOST_POINTS + 1)
+    photos = photos.gather_every(len(photos) // MAX_POINTS + 1)
     if len(photos) < 3:
         return None
-    places = classical_scaling(evidence.embeddings[photos["row"].to_numpy()])
+    positions = classical_scaling(tested.embeddings[photos["row"].to_numpy()])
     title = "Multi-dimensional scaling of the features"
     with plotting(title, (SIZE[0], 4.4)) as (plot, axes):
-        groups = (places[(photos["name"] == name).to_numpy()] for name in names)
+        groups = (positions[(photos["name"] == name).to_numpy()] for name in names)
         dots = [axes.scatter(group[:, 0], group[:, 1], 12) for group in groups]
         axes.set(xticks=[], yticks=[])
         plot.legend(dots, map(short, names), loc="outside lower left", ncols=2, fontsize=6.5)

@@ -9,14 +9,16 @@ import numpy as np
 import polars as pl
 
 from carjax.errors import CarjaxError
+from carjax.metrics import metric_name
 from carjax.report.page import write_page
-from carjax.report.tables import Table, printable, write_csv
-from carjax.storage import atomic_write, read_json, write_json
+from carjax.report.tables import Table, printable, result_tables, write_csv
+from carjax.storage import read_json, write_bytes, write_json
 
 if TYPE_CHECKING:
     from carjax.report.plot import Plot
 
 SUMMARY = "sweep.json"
+OUTPUTS = (SUMMARY, "sweep.csv", "sweep.png", "sweep.pdf", "report.html")
 SPREAD = "/std"
 # The first of these that differs between the points ranks them.
 HEADLINES = (
@@ -30,9 +32,9 @@ HEADLINES = (
     "val/attributes/max_speed/mae",
     "val/attributes/type/accuracy",
     "val/parts/neighbors/pcp",
+    "val/retrieval/cosine/map@r",
 )
-LOWER_IS_BETTER = ("eer", "mae", "ece", "false_detections")
-MOST_SHOWN = 3
+MAX_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,21 @@ class Row:
     settings: Mapping[str, Any]
     metrics: Mapping[str, float]
     parameters: int | None = None
+    lower_is_better: Sequence[str] = ()
+
+
+def is_sweep_folder(folder: Path) -> bool:
+    try:
+        return {"rank_by", "table"} <= set(read_json(folder / SUMMARY))
+    except (OSError, CarjaxError, TypeError):
+        return False
 
 
 def summarize(rows: Sequence[Row], rank_by: str | None) -> tuple[pl.DataFrame, str | None]:
-    """Rows that differ only by seed become one, with each metric's mean and standard deviation."""
+    """Returns the ranked table, and the metric that ranks it.
+
+    Rows that differ only by seed become one, with each metric's mean and standard deviation.
+    """
     if not rows:
         return pl.DataFrame(), None
     fields = [path for path in rows[0].settings if path != "seed"]
@@ -65,15 +78,16 @@ def summarize(rows: Sequence[Row], rank_by: str | None) -> tuple[pl.DataFrame, s
         raise CarjaxError(f"No point has {rank_by}. See any point's metrics.json for the names.")
     rank_by = rank_by or next(iter(_headlines(table)), None)
     if rank_by:
-        descending = not rank_by.endswith(LOWER_IS_BETTER)
+        descending = not any(rank_by in row.lower_is_better for row in rows)
         table = table.sort(rank_by, descending=descending, nulls_last=True, maintain_order=True)
     return table, rank_by
 
 
 def sweep_table(table: pl.DataFrame, rank_by: str | None) -> Table:
-    """The settings and a few headline figures. The CSV has them all."""
-    shown = list(dict.fromkeys(filter(None, [rank_by, *_headlines(table)])))[:MOST_SHOWN]
-    metrics = [m for name in shown for m in (name, _test_twin(name)) if m in table.columns]
+    """Returns the settings, a few headline figures, and any of a plugin's. The CSV has them all."""
+    shown = list(dict.fromkeys(filter(None, [rank_by, *_headlines(table)])))[:MAX_SHOWN]
+    shown += [name for name in _plugin_metrics(table) if name not in shown][:MAX_SHOWN]
+    metrics = [m for name in shown for m in (name, metric_name(name, "test")) if m in table.columns]
     metrics = metrics or [m for m in table.columns if m.endswith("/top1")]
     rows = [
         [row[field] for field in _fields(table)]
@@ -85,7 +99,7 @@ def sweep_table(table: pl.DataFrame, rank_by: str | None) -> Table:
 
 
 def plot_sweep(table: pl.DataFrame, metric: str) -> "Plot":
-    """Against the backbone's size or the swept number where there is one, or else by name."""
+    """Plots a metric against the backbone's size or the swept number, or else by name."""
     from carjax.report.plot import plotting  # Matplotlib is slow to start.
 
     fields = _fields(table)
@@ -96,7 +110,9 @@ def plot_sweep(table: pl.DataFrame, metric: str) -> "Plot":
     places = (table["parameters"] if by_size else numbers).to_numpy()
     size = (7, min(1.5 + 0.3 * len(table), 100) if by_name else 4.5)
     with plotting(", ".join(fields), size) as (plot, axes):
-        for name in filter(table.columns.__contains__, dict.fromkeys([metric, _test_twin(metric)])):
+        for name in filter(
+            table.columns.__contains__, dict.fromkeys([metric, metric_name(metric, "test")])
+        ):
             means, spreads = table[name].to_numpy(), table[name + SPREAD].fill_null(0).to_numpy()
             x, y = (means, -np.arange(len(table))) if by_name else (places, means)
             xerr, yerr = (spreads, None) if by_name else (None, spreads)
@@ -133,8 +149,7 @@ def write_sweep_report(
     if metric := plotted_metric(table, rank_by):
         plot = plot_sweep(table, metric)
         for suffix in ("png", "pdf"):
-            with atomic_write(folder / f"sweep.{suffix}") as draft:
-                draft.write_bytes(plot.rendered(suffix))
+            write_bytes(folder / f"sweep.{suffix}", plot.rendered(suffix))
         svg = plot.rendered("svg")
     shown = {"table": sweep_table(table, rank_by), "plot": svg}
     write_page(folder / "report.html", "sweep.html", failures=failures, notice=notice, **shown)
@@ -148,17 +163,21 @@ def rewrite_sweep_report(folder: Path) -> Path:
 
 def _headlines(table: pl.DataFrame) -> list[str]:
     present = [name for name in HEADLINES if name in table.columns]
-    return [name for name in present if table[name].n_unique() > 1] or present[:1]
+    return (
+        [name for name in present if table[name].n_unique() > 1]
+        or present[:1]
+        or _plugin_metrics(table)
+    )
 
 
-def _test_twin(name: str) -> str:
-    rest = name.removeprefix("val/")
-    tasks = ("verification/", "attributes/", "parts/", "without_parts/", "test/")
-    return rest if rest.startswith(tasks) else f"test/{rest}"
+def _plugin_metrics(table: pl.DataFrame) -> list[str]:
+    names = [name for name in table.columns if name.startswith("val/") and name + SPREAD in table]
+    others = (t for t in result_tables(dict.fromkeys(names, 0.0)) if t.title.startswith("Other"))
+    return [f"val/{name}" for other in others for name, _ in other.rows]
 
 
 def _fields(table: pl.DataFrame) -> list[str]:
-    """The settings that tell the rows apart."""
+    """Returns the settings that tell the rows apart."""
     fields = table.columns[: table.columns.index("seeds")]
     return [field for field in fields if table[field].n_unique() > 1] or fields
 

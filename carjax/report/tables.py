@@ -1,5 +1,6 @@
 """Metrics as tables, and tables as files that are safe to open in a spreadsheet."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import polars as pl
 
+from carjax.metrics import metric_name
 from carjax.report.page import fragment
 from carjax.storage import atomic_write
 
@@ -16,6 +18,7 @@ ORDER = (
     *("object", "null", "box", "mixture", "neighbors", "pcp"),
 )
 HEADINGS = {
+    "": "value",
     "top1": "top-1",
     "top5": "top-5",
     "top1_per_class": "top-1 per class",
@@ -28,15 +31,17 @@ HEADINGS = {
     "recall_70": "recall at IoU 0.7",
     "eer": "equal error rate",
 }
-# The metrics that a table holds. Their validation twins start with val/, in place of any test/.
+# Each table's pattern for the names of its test metrics. A metric goes in the first that fits.
 ROW, COLUMN = r"(?P<row>.+)", r"(?P<column>[^/]+)"
 RULES = "(given_box/)?(null|box|mixture|neighbors)"
 TASKS = {
-    "Classification": f"test/(?!attributes/|verification/|parts/|without_parts/){ROW}/{COLUMN}",
+    "Classification": f"test/{ROW}/(?P<column>top1|top5|top1_per_class|ece)",
     "Classification without the parts' features": f"without_parts/{ROW}/{COLUMN}",
     "Attributes": f"attributes/{ROW}/{COLUMN}",
     "Verification": f"verification/{ROW}/{COLUMN}",
+    "Retrieval": f"retrieval/{ROW}/{COLUMN}",
     "Parts, as a mean over the main ones": f"parts/(?P<row>{RULES}|proposals)/{COLUMN}",
+    "Other metrics": f"test/{ROW}(?P<column>)",
 }
 DETAILS = {
     "Parts found (PCP)": f"parts/(?P<column>{RULES})/{ROW}/pcp",
@@ -65,15 +70,16 @@ def _place(*words: str) -> list[tuple[int, str]]:
 
 
 def result_tables(metrics: Mapping[str, float], in_full: bool = False) -> list[Table]:
-    """A table for each task: its test figures or, where it has none, its validation ones."""
-    tables = []
+    """Returns a table for each task: its test figures, or else its validation ones."""
+    tables, left = [], dict(metrics)
     for title, pattern in (TASKS | (DETAILS if in_full else {})).items():
-        twin = "val/" + pattern.removeprefix("test/")
-        for split, wanted in (("test", pattern), ("validation", twin)):
-            matches = filter(None, (re.fullmatch(wanted, name) for name in metrics))
-            if figures := {(m["row"], m["column"]): metrics[m.string] for m in matches}:
-                tables.append(_pivoted(f"{title}, {split}", figures))
-                break
+        figures: dict[str, dict[tuple[str, str], float]] = {"test": {}, "validation": {}}
+        for name in list(left):
+            if match := re.fullmatch(pattern, metric_name(name, "test")):
+                split = "validation" if name.startswith("val/") else "test"
+                figures[split][match["row"], match["column"]] = left.pop(name)
+        if split := next((split for split in figures if figures[split]), ""):
+            tables.append(_pivoted(f"{title}, {split}", figures[split]))
     return tables
 
 
@@ -83,7 +89,8 @@ def _pivoted(title: str, figures: dict[tuple[str, str], float]) -> Table:
 
     columns = in_turn({column for _, column in figures})
     rows = [
-        [_words(row)] + [f"{figures[row, c]:.4f}" if (row, c) in figures else "" for c in columns]
+        [row if columns == [""] else _words(row)]
+        + [f"{figures[row, c]:.4f}" if (row, c) in figures else "" for c in columns]
         for row in in_turn({row for row, _ in figures})
     ]
     return Table(title, ["", *(HEADINGS.get(name, _words(name)) for name in columns)], rows)
@@ -94,13 +101,22 @@ def _words(path: str) -> str:
 
 
 def printable(text: str) -> str:
-    """A name may hold characters that would steer a terminal, or break an SVG file."""
+    """Escapes the characters that would steer a terminal, or break an SVG file."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Puts an apostrophe before a cell that a spreadsheet would run as a formula."""
     return re.sub(FORMULA_START, r"'\g<0>", cell)
+
+
+def distinct_names(names: Iterable[str]) -> list[str]:
+    """Numbers any name that repeats an earlier one, as a user's column may: `level`, `level_2`."""
+    distinct: dict[str, None] = {}
+    for name in names:
+        numbered = (f"{name}_{n}" if n > 1 else name for n in itertools.count(1))
+        distinct[next(each for each in numbered if each not in distinct)] = None
+    return list(distinct)
 
 
 def write_csv(path: Path, table: pl.DataFrame) -> None:

@@ -24,7 +24,7 @@ def schedule(settings: ConfigDict, steps: int) -> optax.Schedule:
 
 
 def stage_rates(settings: ConfigDict, backbone: Backbone) -> dict[str, float]:
-    """Each stage's learning rate, as a share of the heads'."""
+    """Returns each stage's learning rate, as a fraction of the heads'."""
     top = settings.backbone_rate
     top = backbone.architecture.tuning_rate if top is None else top
     return {name: top * settings.layer_decay**n for n, name in enumerate(reversed(backbone.stages))}
@@ -33,14 +33,17 @@ def stage_rates(settings: ConfigDict, backbone: Backbone) -> dict[str, float]:
 def make_optimizer(
     settings: ConfigDict, backbone: Backbone, steps: int
 ) -> optax.GradientTransformation:
-    """Clips and decays the backbone alone: a norm over everything would tie the heads together."""
+    """Returns AdamW or SGD on the schedule, with clipping and weight decay for the backbone only.
+
+    Clipping by one norm over all parameters would make each head depend on the others.
+    """
     rates = stage_rates(settings, backbone)
 
     def by_stage(updates: dict[str, Any], _: Any) -> dict[str, Any]:
         return jax.tree.map_with_path(lambda path, update: rates[path[1].key] * update, updates)
 
-    def kernels(parameters: Any) -> Any:
-        return jax.tree.map_with_path(lambda path, _: path[-1].key == "kernel", parameters)
+    def kernels(params: Any) -> Any:
+        return jax.tree.map_with_path(lambda path, _: path[-1].key == "kernel", params)
 
     direction = optax.trace(SGD_MOMENTUM) if settings.optimizer == "sgd" else optax.scale_by_adam()
     decay = optax.add_decayed_weights(settings.weight_decay, kernels)
@@ -53,7 +56,7 @@ def make_optimizer(
     return optax.chain(
         optax.partition(
             {"backbone": for_backbone, "heads": direction},
-            lambda parameters: {key: key if key == "backbone" else "heads" for key in parameters},
+            lambda params: {key: key if key == "backbone" else "heads" for key in params},
         ),
         optax.scale_by_learning_rate(schedule(settings, steps)),
     )

@@ -1,169 +1,201 @@
-"""One update: augmentation, losses, gradients and the optimizer, as a single jitted function."""
+"""The training state, and the jitted step: augmentation, losses, gradients and the optimizer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from ml_collections import ConfigDict
+from flax import struct
 
-from carjax.data.augmentation import Augmentation, flip
-from carjax.models.backbone import COMPILER_OPTIONS, Weights
+from carjax.data.augmentation import Augmentation
+from carjax.errors import CarjaxError
+from carjax.experiment import Experiment
+from carjax.models.backbone import Weights
 from carjax.models.heads import head_settings
-from carjax.models.heads.head import Arrays
-from carjax.models.network import Network, Variables, unit_length
-from carjax.training.margin import angular_margin_loss
-from carjax.training.start import Start
-from carjax.training.state import Learned, State, parameters_of, statistics_of
+from carjax.models.network import Variables, unit_length
+from carjax.models.scaler import Scaler
+from carjax.training.head_init import HeadInit
+from carjax.training.losses import Batch, Loss, Outputs
+from carjax.training.optimizer import make_optimizer, schedule
 
-Losses = dict[str, jax.Array]
-
-
-class Targets(NamedTuple):
-    labels: dict[str, Arrays]
-    models: Any  # A number for each photo's model, for the margin loss.
+Scalars = dict[str, jax.Array]
 
 
-class Batch(NamedTuple):
-    inputs: Any
-    flipped: Any  # None for cached features, whose view the loader chose.
-    targets: Any  # `Targets`, or the part detectors' boxes.
+@struct.dataclass
+class Trainable:
+    params: dict[str, Any]  # `backbone` by tuned stage, `heads` and `losses` by name.
+    batch_stats: Weights  # By tuned stage, its Flax collections other than "params".
+
+    def backbone(self) -> Weights:
+        stages = self.params["backbone"]
+        return {name: {"params": stages[name], **self.batch_stats[name]} for name in stages}
+
+
+@struct.dataclass
+class TrainState:
+    """All that a checkpoint holds. Its arrays are saved under these fields' names."""
+
+    step: jax.Array
+    variables: Trainable
+    ema: Trainable | None
+    opt_state: Any
+    scalers: dict[str, Scaler]
+    reference: dict[str, Any]
+
+    def result(self) -> Variables:
+        """Returns what is evaluated and saved: the tuned stages and the heads, or their EMA."""
+        chosen = self.ema or self.variables
+        return Variables(chosen.backbone(), self.scalers, chosen.params["heads"])
 
 
 @dataclass(frozen=True, eq=False)
-class Update:
-    network: Network
-    optimizer: optax.GradientTransformation
-    config: ConfigDict
+class TrainStep:
+    """One optimizer update, for a phase of `steps` steps on `train_size` photos.
+
+    `move_labels(batch, affine_maps)` makes labels such as boxes follow a flip and an augmentation.
+    """
+
+    experiment: Experiment
+    losses: dict[str, Loss]
     augmentation: Augmentation
-    photos: int
+    steps: int
+    train_size: int
+    move_labels: Callable[[Batch, jax.Array | None], Batch] = lambda batch, _: batch
 
-    def initial_state(self, tuned: Weights, start: Start, models: int) -> State:
-        parameters: dict[str, Any] = {"backbone": parameters_of(tuned), "heads": start.heads}
-        if self.config.train.angular_margin and start.scalers:
-            shape = (models, len(next(iter(start.scalers.values())).center))
-            parameters["centers"] = 0.01 * jax.random.normal(
-                jax.random.key(self.config.seed), shape
-            )
-        learned = Learned(parameters, statistics_of(tuned))
-        average = learned if self.config.train.average else None
-        return State(
-            jnp.array(0),
-            learned,
-            average,
-            self.optimizer.init(parameters),
-            start.scalers,
-            start.anchors,
-        )
+    @cached_property
+    def optimizer(self) -> optax.GradientTransformation:
+        experiment = self.experiment
+        return make_optimizer(experiment.config.train, experiment.network.backbone, self.steps)
 
-    def jitted(self, **options: Any) -> Any:
-        """The old state is donated, so that its memory holds the new one."""
-        return jax.jit(self, donate_argnums=0, compiler_options=COMPILER_OPTIONS, **options)
+    def init(self, tuned: Weights, heads: HeadInit) -> TrainState:
+        config = self.experiment.config
+        key = jax.random.key(config.seed)
+        params = {
+            "backbone": {name: stage.get("params", {}) for name, stage in tuned.items()},
+            "heads": heads.params,
+            "losses": {name: loss.init(key) for name, loss in self.losses.items()},
+        }
+        variables = Trainable(params, _batch_stats(tuned))
+        ema = variables if config.train.average else None
+        opt_state = self.optimizer.init(params)
+        return TrainState(jnp.array(0), variables, ema, opt_state, heads.scalers, heads.reference)
 
-    def __call__(self, state: State, frozen: Weights, batch: Batch) -> tuple[State, Losses]:
-        """`frozen` holds the frozen stages, unless the batch is already their output."""
-        step_key = jax.random.fold_in(jax.random.key(self.config.seed), state.step)
+    def __call__(self, state: TrainState, frozen: Weights, batch: Batch) -> tuple[Any, Scalars]:
+        """Returns the next state, and the scalars to log.
+
+        `frozen` holds the frozen stages that the batch's inputs have yet to pass through.
+        """
+        config, params = self.experiment.config, state.variables.params
+        step_key = jax.random.fold_in(jax.random.key(config.seed), state.step)
         augment_key, dropout_key = jax.random.split(step_key)
-        inputs = batch.inputs if batch.flipped is None else flip(batch.inputs, batch.flipped)
-        whole = self._augmented(inputs, batch.targets, augment_key)
+        augmented = self._augment(batch, augment_key)
         gradient_of = jax.grad(partial(self._loss, state, frozen), has_aux=True)
 
-        def add_piece(sums: tuple[Weights, Any], piece: Any) -> tuple[tuple[Weights, Any], Losses]:
-            (statistics, total), (number, rows) = sums, piece
+        def add_microbatch(carry: tuple[Weights, Any], numbered: Any) -> tuple[Any, Scalars]:
+            (batch_stats, total), (number, microbatch) = carry, numbered
             key = jax.random.fold_in(dropout_key, number)
-            gradients, (statistics, losses) = gradient_of(
-                state.learned.parameters, statistics, key, *rows
-            )
-            return (statistics, optax.tree.add(total, gradients)), losses
+            grads, (batch_stats, losses) = gradient_of(params, batch_stats, key, *microbatch)
+            return (batch_stats, optax.tree.add(total, grads)), losses
 
-        sums = (state.learned.statistics, optax.tree.zeros_like(state.learned.parameters))
-        if (pieces := self.config.train.accumulate) == 1:
-            (statistics, gradients), losses = add_piece(sums, (0, whole))
+        carry = state.variables.batch_stats, optax.tree.zeros_like(params)
+        if (count := config.train.accumulate) == 1:
+            (batch_stats, grads), losses = add_microbatch(carry, (0, augmented))
         else:
-            # A piece takes every n-th row, so that it has rows on every device.
+            # A microbatch takes every n-th row, so that it has rows on every device.
             split = jax.tree.map(
-                lambda x: x.reshape(-1, pieces, *x.shape[1:]).swapaxes(0, 1), whole
+                lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), augmented
             )
-            (statistics, gradients), losses = jax.lax.scan(
-                add_piece, sums, (jnp.arange(pieces), split)
+            (batch_stats, grads), losses = jax.lax.scan(
+                add_microbatch, carry, (jnp.arange(count), split)
             )
-        gradients = optax.tree.scale(1 / pieces, gradients)
-        return self._advanced(state, gradients, statistics), jax.tree.map(jnp.mean, losses)
+        grads = optax.tree.scale(1 / count, grads)
+        losses = {f"loss/{name}": loss.mean() for name, loss in losses.items()}
+        scalars = {
+            "loss": jnp.stack(list(losses.values())).sum(),
+            "grad_norm": optax.tree.norm(grads),
+            "learning_rate": schedule(config.train, self.steps)(state.step),
+        }
+        return self._apply_gradients(state, grads, batch_stats), scalars | losses
 
-    def _augmented(self, inputs: jax.Array, targets: Any, key: jax.Array) -> tuple[jax.Array, Any]:
-        (change, mix), own_share = jax.random.split(key), None
+    def outputs(self, state: TrainState, params: dict[str, Any], features: jax.Array) -> Outputs:
+        """Runs the heads. Only `backbone_share` of a head's gradient flows back to the features."""
+        network, embeddings, heads = self.experiment.network, unit_length(features), {}
+        variables, fixed = Variables({}, state.scalers, params), jax.lax.stop_gradient(embeddings)
+        for name in network.heads:
+            fraction = head_settings(self.experiment.config.heads, name).backbone_share
+            heads[name] = network.outputs(name, variables, fixed + fraction * (embeddings - fixed))
+        return Outputs(features, embeddings, heads, params, state.reference, self.train_size)
+
+    def _augment(self, batch: Batch, key: jax.Array) -> tuple[Batch, Batch | None, Any]:
+        """Returns the batch and, under mixup, the blended-in labels and each photo's own weight."""
+        (change_key, mix_key), inputs, affine_maps = jax.random.split(key), batch.inputs, None
         if self.augmentation:
-            inputs, _ = self.augmentation(change, inputs)
-        if self.augmentation.mixup:
-            inputs, own_share = self.augmentation.mix(mix, inputs)
-        mixed_in = jax.tree.map(partial(jnp.roll, shift=1, axis=0), targets)
-        return inputs, (targets, mixed_in, own_share)
+            inputs, affine_maps = self.augmentation(change_key, inputs)
+        batch = self.move_labels(batch._replace(inputs=None), affine_maps)
+        if not self.augmentation.mixup:
+            return batch._replace(inputs=inputs), None, None
+        inputs, own_weight = self.augmentation.mix(mix_key, inputs)
+        others = jax.tree.map(partial(jnp.roll, shift=1, axis=0), batch)
+        return batch._replace(inputs=inputs), others, own_weight
 
     def _loss(
         self,
-        state: State,
+        state: TrainState,
         frozen: Weights,
-        parameters: dict[str, Any],
-        statistics: Weights,
+        params: dict[str, Any],
+        batch_stats: Weights,
         key: jax.Array,
-        inputs: jax.Array,
-        targets: Any,
-    ) -> tuple[jax.Array, tuple[Weights, Losses]]:
-        backbone, tuned = self.network.backbone, Learned(parameters, statistics).tuned_weights()
-        features, tuned = backbone.run(tuned, backbone.apply(frozen, inputs), key)
-        losses = self._photo_losses(state, parameters, key, features, targets)
-        losses = jax.tree.map(jnp.mean, losses)
-        return jnp.stack(list(losses.values())).sum(), (statistics_of(tuned), losses)
-
-    def _photo_losses(
-        self, state: State, parameters: Any, key: jax.Array, features: jax.Array, targets: Any
-    ) -> Losses:
-        """`targets` are as `_augmented` leaves them."""
-        own, mixed_in, own_share = targets
-        variables = Variables({}, state.scalers, parameters["heads"])
-        losses_for = partial(
-            self._losses, variables, state.anchors, parameters.get("centers"), unit_length(features)
+        batch: Batch,
+        others: Batch | None,
+        own_weight: Any,
+    ) -> tuple[jax.Array, tuple[Weights, Scalars]]:
+        backbone, tuned = (
+            self.experiment.network.backbone,
+            Trainable(params, batch_stats).backbone(),
         )
-        if own_share is None:
-            return losses_for(own)
-        return jax.tree.map(
-            lambda ours, others: own_share * ours + (1 - own_share) * others,
-            losses_for(own),
-            losses_for(mixed_in),
-        )
-
-    def _losses(
-        self,
-        variables: Variables,
-        anchors: dict[str, jax.Array],
-        centers: jax.Array | None,
-        embeddings: jax.Array,
-        targets: Targets,
-    ) -> Losses:
-        losses, fixed = {}, jax.lax.stop_gradient(embeddings)
-        for name, head in self.network.heads.items():
-            settings = head_settings(self.config.heads, name)
-            shared = fixed + settings.backbone_share * (embeddings - fixed)
-            outputs = self.network.outputs(name, variables, shared)
-            loss = head.loss(outputs, targets.labels[name], settings.label_smoothing)
-            penalty = settings.penalty + settings.prior / self.photos
-            size = jnp.sum((variables.heads[name]["kernel"] - anchors[name]) ** 2) / 2
-            losses[name] = settings.weight * (loss + penalty * size)
-        if centers is not None:
-            margin = self.config.train.angular_margin
-            losses["angular_margin"] = angular_margin_loss(
-                embeddings, centers, targets.models, margin
+        features, tuned = backbone.run(tuned, backbone.apply(frozen, batch.inputs), key)
+        outputs = self.outputs(state, params["heads"], features)
+        losses = self._losses(params["losses"], outputs, batch, key)
+        if others is not None:
+            losses = jax.tree.map(
+                lambda own, other: own_weight * own + (1 - own_weight) * other,
+                losses,
+                self._losses(params["losses"], outputs, others._replace(inputs=batch.inputs), key),
             )
-        return losses
+        losses = jax.tree.map(jnp.mean, losses)
+        return jnp.stack(list(losses.values())).sum(), (_batch_stats(tuned), losses)
 
-    def _advanced(self, state: State, gradients: Any, statistics: Weights) -> State:
-        parameters = state.learned.parameters
-        updates, moments = self.optimizer.update(gradients, state.moments, parameters)
-        learned, average = Learned(optax.apply_updates(parameters, updates), statistics), None
-        if state.average is not None:
+    def _losses(self, params: Any, outputs: Outputs, batch: Batch, key: jax.Array) -> Scalars:
+        """Returns every term's weighted value for each example."""
+        terms: Scalars = {}
+        for name, loss in self.losses.items():
+            weight = self.experiment.config.loss.get(name, {}).get("weight", 1.0)
+            values = loss(params[name], outputs, batch, key)
+            for term, value in (values if isinstance(values, dict) else {name: values}).items():
+                if jnp.shape(value) not in ((), batch.flipped.shape):
+                    raise CarjaxError(
+                        f"The loss {name} should give a value for each example, but its shape is"
+                        f" {jnp.shape(value)}."
+                    )
+                terms[f"{name}/{term}" if term in terms else term] = weight * value
+        return terms
+
+    def _apply_gradients(self, state: TrainState, grads: Any, batch_stats: Weights) -> TrainState:
+        params = state.variables.params
+        updates, opt_state = self.optimizer.update(grads, state.opt_state, params)
+        variables, ema = Trainable(optax.apply_updates(params, updates), batch_stats), None
+        if state.ema is not None:
             # The window grows with the run, so a short run does not average in its start.
-            rate = 1 / (1 + self.config.train.average * state.step)
-            average = optax.incremental_update(learned, state.average, rate)
-        return State(state.step + 1, learned, average, moments, state.scalers, state.anchors)
+            rate = 1 / (1 + self.experiment.config.train.average * state.step)
+            ema = optax.incremental_update(variables, state.ema, rate)
+        return TrainState(state.step + 1, variables, ema, opt_state, state.scalers, state.reference)
+
+
+def _batch_stats(weights: Weights) -> Weights:
+    return {
+        name: {key: value for key, value in stage.items() if key != "params"}
+        for name, stage in weights.items()
+    }

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 from ml_collections import ConfigDict
 
-from carjax.data.images import UnreadablePhoto, opened
+from carjax.data.images import UnreadablePhoto, open_image
 from carjax.data.records import all_records, fields_of
 from carjax.data.sources.columns import read_columns
 from carjax.data.sources.headers import header_meanings, match_overrides
@@ -110,8 +110,8 @@ def _row(fields: dict[str, Any]) -> dict[str, Any]:
 def _box(content: bytes, normalized: Sequence[float]) -> dict[str, float]:
     """Converts TFDS' normalized top, left, bottom and right to corners in pixels."""
     try:
-        with opened(content) as photo:
-            top, left, bottom, right = np.multiply(normalized, [photo.height, photo.width] * 2)
+        photo = open_image(content)
+        top, left, bottom, right = np.multiply(normalized, [photo.height, photo.width] * 2)
     except UnreadablePhoto:
         return {}  # Validation reports the photo.
     return dict(zip(BOX, (left, top, right, bottom), strict=True))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import jax
@@ -12,15 +13,15 @@ from ml_collections import ConfigDict
 
 from carjax.data.taxonomy import natural_order, number_rows
 from carjax.errors import CarjaxError
+from carjax.metrics import Metric
 from carjax.models.heads.head import (
     CAPTION,
     Arrays,
     Head,
-    Score,
     describe_ranking,
+    partial_label_cross_entropy,
     ranking,
-    ranking_scores,
-    set_loss,
+    ranking_metrics,
 )
 
 
@@ -42,6 +43,10 @@ class Categorical(Head):
     def width(self) -> int:
         return len(self.classes)
 
+    @cached_property
+    def class_names(self) -> dict[str, list[str]]:
+        return {self.name: list(self.classes)}
+
     def prompts(self) -> list[str | None]:
         return [CAPTION.format(f"{label} car") for label in self.classes]
 
@@ -50,17 +55,25 @@ class Categorical(Head):
         return {"class": number_rows(labels.to_frame(), [(name,) for name in self.classes])}
 
     def loss(self, outputs: jax.Array, labels: Arrays, smoothing: float) -> jax.Array:
-        return set_loss(outputs, labels["class"][:, None] == np.arange(self.width), smoothing)
+        return partial_label_cross_entropy(
+            outputs, labels["class"][:, None] == np.arange(self.width), smoothing
+        )
 
     def predict(self, outputs: jax.Array) -> Arrays:
         return ranking(jax.nn.softmax(outputs), outputs.argmax(-1))
 
-    def scores(self, predictions: Arrays, labels: Arrays) -> dict[str, Score]:
-        scores = ranking_scores(self.name, predictions, labels["class"])
-        return {f"{self.name}/accuracy": scores[f"{self.name}/top1"]} if self.attribute else scores
+    def distribution(self, outputs: jax.Array) -> Arrays:
+        return {self.name: jax.nn.softmax(outputs)}
+
+    def metrics(self, predictions: Arrays, labels: Arrays) -> dict[str, Metric]:
+        metrics = ranking_metrics(self.name, predictions, labels["class"])
+        return (
+            {f"{self.name}/accuracy": metrics[f"{self.name}/top1"]} if self.attribute else metrics
+        )
 
     def describe(self, prediction: Arrays) -> dict[str, dict[str, Any]]:
-        return {self.name: describe_ranking(prediction, list(self.classes), list(self.classes))}
+        names = self.class_names[self.name]
+        return {self.name: describe_ranking(prediction, names, names)}
 
 
 @dataclass(frozen=True)
@@ -69,7 +82,7 @@ class Continuous(Head):
 
     mean: float
     deviation: float
-    # If set, logarithms are what is standardized, about this value. `mean` stays the plain guess.
+    # If set, the head learns log(value / geometric_mean). `mean` is then only the baseline.
     geometric_mean: float | None = None
     opposites: str = ""
 
@@ -92,7 +105,7 @@ class Continuous(Head):
         )
 
     def prompts(self) -> list[str | None]:
-        """A caption for a high value and one for a low value, in turn."""
+        """Returns captions for a high value and for a low one, alternately."""
         pairs = [pair.split("/") for pair in self.opposites.split(";") if pair.strip()]
         if any(len(pair) != 2 for pair in pairs):
             raise CarjaxError(f"Write {self.name}'s opposites as: fast car / slow car; racer / van")
@@ -120,11 +133,13 @@ class Continuous(Head):
             return {"value": self.mean + shift}
         return {"value": self.geometric_mean * jnp.exp(shift)}
 
-    def scores(self, predictions: Arrays, labels: Arrays) -> dict[str, Score]:
-        truth, known = labels["value"], ~jnp.isnan(labels["value"])
+    def metrics(self, predictions: Arrays, labels: Arrays) -> dict[str, Metric]:
+        truth, guesses = labels["value"], {"mae": predictions["value"], "mean_guess_mae": self.mean}
         return {
-            f"{self.name}/mae": Score(abs(predictions["value"] - truth), known),
-            f"{self.name}/mean_guess_mae": Score(abs(self.mean - truth), known),
+            f"{self.name}/{name}": Metric(
+                abs(guess - truth), ~np.isnan(truth), higher_is_better=False
+            )
+            for name, guess in guesses.items()
         }
 
     def describe(self, prediction: Arrays) -> dict[str, dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,26 +10,14 @@ import numpy as np
 import polars as pl
 from ml_collections import ConfigDict
 
+from carjax.metrics import Metric
+
 # Arrays with a row a photo, by name.
 Arrays = dict[str, Any]
 Parameters = dict[str, Any]
-RUNNERS = 5
+TOP_K = 5
 CAPTION = "a photo of a {}."
 CONFIDENCE_BINS = 15
-
-
-@dataclass(frozen=True)
-class Score:
-    """One metric's value for each photo of a batch, counted where `known`.
-
-    `mean` averages over photos, `group_mean` over groups, and `group_gap` adds up the size of
-    each group's sum, over the number of photos.
-    """
-
-    values: jax.Array
-    known: jax.Array
-    groups: jax.Array | int = 0
-    reduction: Literal["mean", "group_mean", "group_gap"] = "mean"
 
 
 @dataclass(frozen=True)
@@ -46,7 +34,7 @@ class Head(ABC):
     @classmethod
     @abstractmethod
     def from_table(cls, name: str, table: pl.DataFrame, settings: ConfigDict) -> Self | None:
-        """Takes classes or scale from the training rows. None if they hold no such label."""
+        """Builds the head from the training rows, or returns None if they lack its labels."""
 
     @property
     @abstractmethod
@@ -64,38 +52,54 @@ class Head(ABC):
         return (self.name,)
 
     def prompts(self) -> list[str | None]:
-        """For each output, a caption of the photos that it stands for, if words can tell."""
+        """Returns a caption for each output, or None where it has none, for the text prior."""
         return [None] * self.width
 
-    def initial_parameters(self, features: int) -> Parameters:
+    @property
+    def class_names(self) -> dict[str, list[str]]:
+        """For each answer that is a class, the names of the columns of its `distribution`."""
+        return {}
+
+    def init(self, key: jax.Array, features: int) -> Parameters:
+        """Returns the initial parameters. A text prior goes into any `kernel` and `bias`."""
         return {"kernel": jnp.zeros((features, self.width)), "bias": jnp.zeros(self.width)}
 
-    def outputs(self, parameters: Parameters, features: jax.Array) -> jax.Array:
-        return jnp.matmul(features, parameters["kernel"], precision="highest") + parameters["bias"]
+    def outputs(self, params: Parameters, features: jax.Array) -> jax.Array:
+        """Returns [photo, width], given standardized features [photo, feature]."""
+        return jnp.matmul(features, params["kernel"], precision="highest") + params["bias"]
+
+    def distribution(self, outputs: jax.Array) -> Arrays:
+        """Returns the probability of every class, [photo, class], for each of `class_names`."""
+        return {}
 
     @abstractmethod
     def encode(self, table: pl.DataFrame) -> Arrays:
-        """Labels as arrays, with a value that the loss and the scores mask where one is missing."""
+        """Returns the labels as arrays. A missing one is -1 or NaN, and counts for nothing."""
 
     @abstractmethod
     def loss(self, outputs: jax.Array, labels: Arrays, smoothing: float) -> jax.Array:
-        """One value a photo, and zero where the label is missing."""
+        """Returns a value for each photo, which is zero where the label is missing."""
 
     @abstractmethod
     def predict(self, outputs: jax.Array) -> Arrays:
-        """The answers, on the device."""
+        """Returns the predictions as arrays. This runs on the device."""
 
     @abstractmethod
-    def scores(self, predictions: Arrays, labels: Arrays) -> dict[str, Score]:
-        """The metrics, by name."""
+    def metrics(self, predictions: Arrays, labels: Arrays) -> dict[str, Metric]:
+        """Returns the metrics by name, given NumPy arrays for a whole split."""
 
     @abstractmethod
     def describe(self, prediction: Arrays) -> dict[str, dict[str, Any]]:
-        """One photo's answers, in names and plain numbers."""
+        """Returns one photo's answers, in names and plain numbers."""
 
 
-def set_loss(logits: jax.Array, allowed: jax.Array, smoothing: float) -> jax.Array:
-    """Cross-entropy for a label that allows a set of classes. An empty set costs nothing."""
+def partial_label_cross_entropy(
+    logits: jax.Array, allowed: jax.Array, smoothing: float
+) -> jax.Array:
+    """Returns minus the log of the summed probability of each photo's `allowed` classes.
+
+    Both are [photo, class]. A photo with no allowed class has a loss of zero.
+    """
     known = allowed.any(-1)
     log_probabilities = jax.nn.log_softmax(logits)
     in_set = jax.nn.logsumexp(log_probabilities, -1, where=allowed | ~known[:, None])
@@ -103,37 +107,34 @@ def set_loss(logits: jax.Array, allowed: jax.Array, smoothing: float) -> jax.Arr
 
 
 def ranking(probabilities: jax.Array, answer: jax.Array) -> Arrays:
-    """The answer, and after it the likeliest other classes."""
+    """Returns `classes` and `probabilities`, [photo, 5]: the answer, then the likeliest others."""
     boosted = probabilities + 2 * jax.nn.one_hot(answer, probabilities.shape[-1])
-    classes = jax.lax.top_k(boosted, min(RUNNERS, probabilities.shape[-1]))[1]
+    classes = jax.lax.top_k(boosted, min(TOP_K, probabilities.shape[-1]))[1]
     return {"classes": classes, "probabilities": jnp.take_along_axis(probabilities, classes, -1)}
 
 
-def ranking_scores(name: str, ranked: Arrays, label: jax.Array) -> dict[str, Score]:
-    hits, known = ranked["classes"] == label[:, None], label >= 0
-    confidence = ranked["probabilities"][:, 0]
-    bins = jnp.minimum(confidence * CONFIDENCE_BINS, CONFIDENCE_BINS - 1).astype(int)
+def ranking_metrics(name: str, ranked: Arrays, labels: np.ndarray) -> dict[str, Metric]:
+    """Returns accuracy and calibration error. This is the one place that computes them."""
+    hits, known = ranked["classes"] == labels[:, None], labels >= 0
+    right, confidence = hits[:, 0], ranked["probabilities"][:, 0]
+    bins = np.minimum(confidence * CONFIDENCE_BINS, CONFIDENCE_BINS - 1).astype(int)
     return {
-        f"{name}/top1": Score(hits[:, 0], known),
-        f"{name}/top5": Score(hits.any(-1), known),
-        f"{name}/top1_per_class": Score(hits[:, 0], known, label, "group_mean"),
-        f"{name}/ece": Score(hits[:, 0] - confidence, known, bins, "group_gap"),
+        f"{name}/top1": Metric(right, known, higher_is_better=True),
+        f"{name}/top5": Metric(hits.any(-1), known, higher_is_better=True),
+        f"{name}/top1_per_class": Metric(right, known, labels, "group_mean", higher_is_better=True),
+        f"{name}/ece": Metric(right - confidence, known, bins, "group_gap", higher_is_better=False),
     }
 
 
 def describe_ranking(ranked: Arrays, names: list[str], full_names: list[str]) -> dict[str, Any]:
-    """The answer goes by its own name, and the runners-up by their full ones."""
-    classes, probabilities = (
-        ranked["classes"].tolist(),
-        np.round(ranked["probabilities"].tolist(), 6),
-    )
-    runners_up = [
-        {"label": full_names[number], "probability": float(probability)}
-        for number, probability in zip(classes[1:], probabilities[1:], strict=True)
-    ]
-    label = names[classes[0]] if classes[0] >= 0 else None
+    """Returns one photo's answer under its own name, and the runners-up under their full ones."""
+    answer, *others = ranked["classes"].tolist()
+    probability, *rest = (min(round(p, 6), 1.0) for p in ranked["probabilities"].tolist())
     return {
-        "label": label,
-        "probability": min(float(probabilities[0]), 1),
-        "runners_up": runners_up,
+        "label": names[answer] if answer >= 0 else None,
+        "probability": probability,
+        "runners_up": [
+            {"label": full_names[number], "probability": p}
+            for number, p in zip(others, rest, strict=True)
+        ],
     }

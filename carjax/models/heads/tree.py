@@ -13,19 +13,16 @@ from ml_collections import ConfigDict
 
 from carjax.data.table import LEVELS
 from carjax.data.taxonomy import Taxonomy, class_name
-from carjax.errors import CarjaxError
+from carjax.metrics import Metric
 from carjax.models.heads.head import (
     CAPTION,
     Arrays,
     Head,
-    Score,
     describe_ranking,
+    partial_label_cross_entropy,
     ranking,
-    ranking_scores,
-    set_loss,
+    ranking_metrics,
 )
-
-STRUCTURES = ("tree", "flat", "independent")
 
 
 @dataclass(frozen=True)
@@ -41,8 +38,6 @@ class Tree(Head):
 
     @classmethod
     def from_table(cls, name: str, table: pl.DataFrame, settings: ConfigDict) -> Self | None:
-        if settings.structure not in STRUCTURES:
-            raise CarjaxError(f"heads.{name}.structure is one of {', '.join(STRUCTURES)}.")
         leaves = Taxonomy.from_table(table).leaves
         return cls(name, leaves, settings.structure) if leaves else None
 
@@ -65,7 +60,7 @@ class Tree(Head):
         return tuple(self.taxonomy.classes)
 
     def prompts(self) -> list[str | None]:
-        """Only leaves have one. It puts the year first, as captions on the web do."""
+        """Returns a caption for each leaf, with the year first as on the web, and else None."""
         outputs = [path for paths in self.taxonomy.classes.values() for path in paths]
         padded = [(*path, *[None] * (len(LEVELS) - len(path))) for path in outputs]
         leaves = set(self.taxonomy.leaves)
@@ -80,7 +75,9 @@ class Tree(Head):
     def loss(self, outputs: jax.Array, labels: Arrays, smoothing: float) -> jax.Array:
         if self.structure == "independent":
             losses = [
-                set_loss(logits, np.arange(logits.shape[-1]) == labels[level][:, None], smoothing)
+                partial_label_cross_entropy(
+                    logits, np.arange(logits.shape[-1]) == labels[level][:, None], smoothing
+                )
                 for level, logits in self._by_level(outputs).items()
             ]
             return reduce(jnp.add, losses)
@@ -89,7 +86,7 @@ class Tree(Head):
         allowed = known[:, None]
         for level, ancestors in self.taxonomy.ancestors.items():
             allowed &= (labels[level][:, None] == ancestors) | (labels[level][:, None] < 0)
-        return set_loss(self.leaf_logits(outputs), allowed, smoothing)
+        return partial_label_cross_entropy(self.leaf_logits(outputs), allowed, smoothing)
 
     def leaf_logits(self, outputs: jax.Array) -> jax.Array:
         if self.structure == "flat":
@@ -101,49 +98,54 @@ class Tree(Head):
         ]
         return reduce(jnp.add, logits)
 
-    def predict(self, outputs: jax.Array) -> Arrays:
-        leaf_logits = self.leaf_logits(outputs)
+    def distribution(self, outputs: jax.Array) -> Arrays:
         if self.structure == "independent":
-            ranked = {
-                level: ranking(jax.nn.softmax(logits), logits.argmax(-1))
-                for level, logits in self._by_level(outputs).items()
-            }
-        else:
-            ranked = self.rank_leaves(jax.nn.softmax(leaf_logits))
-        # A softmax always finds a winner. The best logit is low for a car like none of the leaves.
-        return ranked | {"familiarity": leaf_logits.max(-1) - leaf_logits.mean(-1)}
+            return {level: jax.nn.softmax(x) for level, x in self._by_level(outputs).items()}
+        leaves = jax.nn.softmax(self.leaf_logits(outputs))
+        return {
+            level: jax.ops.segment_sum(leaves.T, ancestors, ancestors.max() + 1).T
+            for level, ancestors in self.taxonomy.ancestors.items()
+        }
 
-    def rank_leaves(self, probabilities: jax.Array) -> Arrays:
-        """Each level answers with the best leaf's path, and gives its summed probability."""
-        best, ranked = probabilities.argmax(-1), {}
-        for level, ancestors in self.taxonomy.ancestors.items():
-            summed = jax.ops.segment_sum(probabilities.T, ancestors, ancestors.max() + 1).T
-            answer = jnp.asarray(ancestors)[best]
-            found = ranking(summed, answer)
+    def predict(self, outputs: jax.Array) -> Arrays:
+        """Each level answers with the best leaf's ancestor, so that the levels always agree."""
+        leaf_logits, ranked = self.leaf_logits(outputs), {}
+        for level, probabilities in self.distribution(outputs).items():
+            answer = jnp.asarray(self.taxonomy.ancestors[level])[leaf_logits.argmax(-1)]
+            if self.structure == "independent":
+                answer = probabilities.argmax(-1)
+            found = ranking(probabilities, answer)
             # The best leaf may stop short of this level, as a model with no known year does.
             ranked[level] = {
                 "classes": found["classes"].at[:, 0].set(answer),
                 "probabilities": found["probabilities"].at[:, 0].multiply(answer >= 0),
             }
-        return ranked
+        # A softmax always finds a winner, but the best logit is low for a car of no known class.
+        return ranked | {"max_logit": leaf_logits.max(-1) - leaf_logits.mean(-1)}
 
-    def scores(self, predictions: Arrays, labels: Arrays) -> dict[str, Score]:
+    def metrics(self, predictions: Arrays, labels: Arrays) -> dict[str, Metric]:
         return {
-            name: score
+            name: metric
             for level in self.taxonomy.classes
-            for name, score in ranking_scores(level, predictions[level], labels[level]).items()
+            for name, metric in ranking_metrics(level, predictions[level], labels[level]).items()
         }
 
     def describe(self, prediction: Arrays) -> dict[str, dict[str, Any]]:
-        answers = {v: describe_ranking(prediction[v], *names) for v, names in self._names.items()}
+        answers = {
+            level: describe_ranking(prediction[level], self._own_names[level], names)
+            for level, names in self.class_names.items()
+        }
         return {level: answer for level, answer in answers.items() if answer["label"]}
 
     @cached_property
-    def _names(self) -> dict[str, tuple[list[str], list[str]]]:
-        return {
-            level: ([class_name(path[-1:]) for path in paths], list(map(class_name, paths)))
-            for level, paths in self.taxonomy.classes.items()
-        }
+    def class_names(self) -> dict[str, list[str]]:
+        classes = self.taxonomy.classes
+        return {level: list(map(class_name, paths)) for level, paths in classes.items()}
+
+    @cached_property
+    def _own_names(self) -> dict[str, list[str]]:
+        classes = self.taxonomy.classes
+        return {level: [path[-1] or "" for path in paths] for level, paths in classes.items()}
 
     def _by_level(self, outputs: jax.Array) -> dict[str, jax.Array]:
         classes = self.taxonomy.classes

@@ -1,0 +1,72 @@
+"""The rules for settings that have no effect on this data, or with this backbone."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+
+from carjax.config.building import is_assigned
+from carjax.config.effects import TUNE_THE_BACKBONE, Rule
+from carjax.data.table import TEST, TRAIN, VAL
+from carjax.experiment import Experiment
+from carjax.models.heads import OTHER
+from carjax.models.registry import BACKBONES
+from carjax.models.saved import SavedModel
+from carjax.training.classification import ClassificationTask
+from carjax.training.head_init import HeadInit
+from carjax.training.losses import Batch, Loss, Outputs
+from carjax.training.trainer import table_batch
+
+
+def data_rules(
+    experiment: Experiment, own_splits: set[str], has_text: bool, earlier: SavedModel | None
+) -> Iterator[Rule]:
+    config, heads = experiment.config, experiment.network.heads
+    for split in own_splits & {VAL, TEST}:
+        yield f"data.{split}_fraction", f"since the data has its own {split} split. Unset it"
+    for name in config.heads:
+        if name not in heads and not (name == OTHER and heads.keys() - config.heads.keys()):
+            reason = "without such a head: the training photos lack its labels, or its weight is 0"
+            yield f"heads.{name}.*", reason
+    if not has_text:
+        reason = "without a text tower. Use a published backbone that has one, such as the default"
+        yield "heads.*.text_prior heads.*.opposites", reason
+    if earlier:
+        backbone, name = earlier.network.backbone, config.model.backbone
+        names = {
+            name,
+            str(Path(name).expanduser().resolve()),
+            getattr(BACKBONES.get(name), "hub_id", ""),
+        }
+        if is_assigned(config, "model.backbone") and backbone.name not in names:
+            yield "model.backbone", f"with init_from, whose backbone is {backbone.name}. Unset one"
+        size = "model.image_size"
+        if is_assigned(config, size) and experiment.network.backbone.image_size != config[size]:
+            yield size, "with init_from's part detectors, which keep their own. Unset it"
+
+
+def loss_rules(experiment: Experiment) -> Iterator[Rule]:
+    """On fixed features, a loss that ignores the heads can train nothing that is kept."""
+    config, network, width = experiment.config, experiment.network, experiment.feature_count
+    if not experiment.features_are_fixed or set(config.losses) == {"heads"} or config.parts.enabled:
+        return
+    task, rng = ClassificationTask(experiment, {}), np.random.default_rng(0)
+    rows = rng.choice(experiment.masks[TRAIN].rows, 64)
+    batch: Batch = jax.tree.map(lambda a: a[rows], table_batch(task, task.phases()[0]))
+    features = rng.normal(0, width**-0.5, (len(rows), width)).astype(np.float32)
+    batch = batch._replace(inputs=features, flipped=np.zeros(len(rows), bool))
+    init, key = HeadInit.plain(network, width, 0), jax.random.key(0)
+    logits = {name: np.zeros((len(rows), head.width)) for name, head in network.heads.items()}
+    heads, params = jax.tree.map(lambda a: rng.normal(size=np.shape(a)), (logits, init.params))
+
+    def total(loss: Loss, heads: dict, params: dict) -> jax.Array:
+        outputs = Outputs(features, features, heads, params, init.reference, len(rows))
+        return optax.tree.sum(loss(loss.init(key), outputs, batch, key))
+
+    for name in set(config.losses) - {"heads"}:
+        grads = jax.jit(jax.grad(partial(total, task.losses[name]), (0, 1)))(heads, params)
+        if not any(map(np.any, jax.tree.leaves(grads))):
+            yield "losses", f"with {name}, which uses only the embeddings, {TUNE_THE_BACKBONE}"

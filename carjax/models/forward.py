@@ -1,0 +1,131 @@
+"""The one batched forward pass: it runs any function, with no gradient, over any number of rows."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from carjax.devices import local_shard, make_mesh, replicate, replicated, shard
+from carjax.models import hardware
+from carjax.progress import progress_bar
+from carjax.threads import map_ahead
+
+COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+# Photos in a batch, for each device. On a CPU, small batches stay in the processor's cache.
+CPU_BATCH_SIZE, ACCELERATOR_BATCH_SIZE = 2, 128
+
+
+def on_cpu() -> bool:
+    return hardware.target().platform == "cpu"
+
+
+class Batched:
+    """Jits `function(params, batch)`, where a batch is a tree of arrays with a row an example.
+
+    Batches are padded to a few fixed sizes, and the padding is cut from the results.
+
+    Args:
+      batch_size: over all devices. By default, one that suits photos on this hardware.
+      mesh: the devices to split each batch over. By default, only the first one is used.
+      workers: the threads that load batches.
+      exact_size: pad even a few rows to the full size, so that one program computes every row.
+        A CPU, whose batches are small, always does.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Any, Any], Any],
+        batch_size: int | None = None,
+        mesh: Mesh | None = None,
+        workers: int | None = None,
+        exact_size: bool = False,
+        compiler_options: dict[str, Any] = COMPILER_OPTIONS,
+    ) -> None:
+        self._mesh = mesh if mesh is not None and mesh.size > 1 else None
+        self._devices = self._mesh.size if self._mesh else 1
+        usual = self._devices * (CPU_BATCH_SIZE if on_cpu() else ACCELERATOR_BATCH_SIZE)
+        self.batch_size = -(-(batch_size or usual) // self._devices) * self._devices
+        self._workers, self._exact_size, self._params = workers, exact_size or on_cpu(), None
+        # With several hosts, each needs all of the results.
+        outputs = replicated(self._mesh) if self._mesh and jax.process_count() > 1 else None
+        self.jitted = jax.jit(function, out_shardings=outputs, compiler_options=compiler_options)
+
+    @classmethod
+    def from_config(cls, function: Callable[[Any, Any], Any], config: ConfigDict) -> Self:
+        """Returns a pass over a run's photos, on every device of every host."""
+        return cls(function, config.eval.batch_size, make_mesh(), config.data.workers, True)
+
+    def bind(self, params: Any) -> Self:
+        """Returns a copy that has `params` on its devices, and shares the compiled programs."""
+        bound = copy.copy(self)
+        bound._params = replicate(params, self._mesh) if self._mesh else jax.device_put(params)
+        return bound
+
+    def __call__(self, inputs: Any) -> Any:
+        """Returns the results for rows that are all in memory, computed in this thread."""
+        count = len(jax.tree.leaves(inputs)[0])
+        batches = (
+            self._load(lambda rows: jax.tree.map(lambda array: array[rows], inputs), start, count)
+            for start in range(0, count, self.batch_size)
+        )
+        return _concatenate(self._trimmed(_fetch_one_behind(map(self._run, batches)), count))
+
+    def over(self, load: Callable[[np.ndarray], Any], count: int, title: str) -> Any:
+        """Returns all the results of `stream`, joined."""
+        return _concatenate(self.stream(load, count, title))
+
+    def stream(
+        self, load: Callable[[np.ndarray], Any], count: int, title: str, unit: str = "photo"
+    ) -> Iterator[Any]:
+        """Yields the results for rows 0 to `count` in batches. `load(rows)` runs in threads."""
+        starts, first = range(0, count, self.batch_size), self._load(load, 0, count)
+        size = sum(array.nbytes for array in jax.tree.leaves(first))
+
+        def load_batch(start: int) -> Any:
+            return self._load(load, start, count) if start else first
+
+        def load_and_run(start: int) -> Any:
+            return jax.device_get(self._run(load_batch(start)))
+
+        if on_cpu() and self._mesh is None:  # One CPU device runs several batches side by side.
+            results = map_ahead(load_and_run, starts, None, self._workers, size)
+        else:  # Several devices must all see the batches in one order.
+            batches = map_ahead(load_batch, starts, None, self._workers, size)
+            results = _fetch_one_behind(map(self._run, batches))
+        with progress_bar(title, count, unit) as bar:
+            for result in self._trimmed(results, count):
+                bar.update(len(jax.tree.leaves(result)[0]))
+                yield result
+
+    def _load(self, load: Callable[[np.ndarray], Any], start: int, count: int) -> Any:
+        """Loads this host's part of the batch that begins at `start`, padded with the last row."""
+        size = self.batch_size if self._exact_size else self._devices
+        while size < count - start and size < self.batch_size:
+            size = min(4 * size, self.batch_size)
+        rows = np.arange(start, start + size).clip(max=count - 1)
+        return load(local_shard(rows) if self._mesh else rows)
+
+    def _run(self, batch: Any) -> Any:
+        return self.jitted(self._params, shard(batch, self._mesh) if self._mesh else batch)
+
+    def _trimmed(self, results: Iterable[Any], count: int) -> Iterator[Any]:
+        for left, result in zip(range(count, 0, -self.batch_size), results, strict=True):
+            yield jax.tree.map(lambda array, left=left: array[:left], result)
+
+
+def _fetch_one_behind(results: Iterable[Any]) -> Iterator[Any]:
+    """Fetches each result only once the next has been started, so that no device waits."""
+    waiting = []
+    for result in results:
+        waiting.append(result)
+        if len(waiting) > 1:
+            yield jax.device_get(waiting.pop(0))
+    yield from jax.device_get(waiting)
+
+
+def _concatenate(batches: Iterable[Any]) -> Any:
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *batches)
