@@ -6,12 +6,13 @@ import numpy as np
 import polars as pl
 import pytest
 from PIL import Image
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import roc_auc_score, roc_curve
 
 import carjax
 from carjax.config import override
 from carjax.data.loading import load_dataset
-from carjax.data.taxonomy import Taxonomy, class_name
+from carjax.data.table import BOX
+from carjax.data.taxonomy import Taxonomy, class_name, full_name
 from carjax.models.boxes import iou
 from carjax.models.features import cached_features
 from carjax.models.network import unit_length
@@ -85,6 +86,54 @@ def test_compcars_like(real, tmp_path, record_property):
         rate := float((scores > model.verifier.calibrator.threshold_at(0.01)).mean()),
     )
     assert 0.003 <= rate <= 0.03
+
+
+def equal_error_rate(scores, same):
+    false_accepts, true_accepts, _ = roc_curve(same, scores)
+    return np.interp(1, false_accepts + true_accepts, false_accepts)
+
+
+@pytest.mark.parametrize("count", [4, 5, 8, 10, 30])
+def test_a_verifier_from_few_models(real, count, tmp_path, record_property):
+    train, test = (
+        stanford(real, split).with_columns(name=full_name("model")) for split in ("train", "test")
+    )
+
+    def scored(model, table):
+        embeddings = np.asarray(unit_length(features_of(model, table)))
+        rows, names = model.verifier.project(embeddings), table["name"].to_numpy()
+        pairs = np.triu_indices(len(table), 1)
+        scores = np.asarray(model.verifier.compact.score_all(rows, rows))
+        return scores[pairs], (embeddings @ embeddings.T)[pairs], (names[:, None] == names)[pairs]
+
+    draws = []
+    for seed in range(5):
+        names = train["name"].unique().sort().sample(count, seed=seed)
+        own = pl.concat([train.filter(name=name).sample(20, seed=seed) for name in names])
+        own.select("image", "make", "model", *BOX).write_csv(table := tmp_path / f"{seed}.csv")
+        run = carjax.train(settings := config("custom", table), tmp_path / str(seed))
+        model, held = carjax.load(run), carjax.load_table(settings).filter(split="test")
+        calibrator = model.verifier.calibrator
+        scores, _, same = scored(model, held.with_columns(name=full_name("model")))
+        wrong = (scores >= calibrator.threshold_at(None)) != same
+        draw = {"false accepts": wrong[~same].mean(), "false rejects": wrong[same].mean()}
+        others = test.remove(pl.col("name").is_in(names.implode())).sample(1500, seed=seed)
+        scores, cosine, same = scored(model, others)
+        draw |= {"eer": equal_error_rate(scores, same), "cosine": equal_error_rate(cosine, same)}
+        draw["new false accepts"] = (scores[~same] >= calibrator.threshold_at(None)).mean()
+        if count < 15:
+            with pytest.raises(carjax.CarjaxError, match="not measurable"):
+                calibrator.threshold_at(0.01)
+        else:
+            draw["at 1%"] = (scores[~same] >= calibrator.threshold_at(0.01)).mean()
+        draws.append(draw)
+    mean, worst = (getattr(pl.DataFrame(draws), f)().row(0, named=True) for f in ("mean", "max"))
+    record_property("figures", {"mean": mean, "worst": worst})
+    for error in ("false accepts", "false rejects"):
+        assert mean[error] <= 0.05
+        assert worst[error] <= 0.15
+    assert mean["eer"] <= mean["cosine"] + 0.01
+    assert mean.get("at 1%", 0) <= 0.03
 
 
 def test_cars_of_unknown_models_are_unfamiliar(real, tmp_path, record_property):

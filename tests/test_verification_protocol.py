@@ -1,11 +1,19 @@
+from dataclasses import replace
+
 import jax
 import numpy as np
+import polars as pl
 import pytest
 from scipy.optimize import brentq
 from sklearn.metrics import roc_auc_score, roc_curve
+from sklearn.metrics.pairwise import cosine_similarity
+from sklearn.preprocessing import normalize
 from sklearn.svm import SVC
 
-from carjax import CarjaxError, JointBayesian
+from carjax import CarjaxError, JointBayesian, load_config
+from carjax.data.table import Dataset, examples
+from carjax.evaluators.verification_plan import Plan
+from carjax.experiment import Experiment
 from carjax.verification import svm
 from carjax.verification.calibration import Calibrator
 from carjax.verification.protocol import Pairs, Problem, Settings, Trial, verify
@@ -103,8 +111,56 @@ def test_svm_decides_as_scikit_learns_polynomial_kernel_does():
 def test_decision_gives_true_probabilities_and_the_rate_asked_for():
     rng = np.random.default_rng(0)
     same = np.arange(20_000) % 2 == 0
-    decision = Calibrator.fitted(5 * (rng.normal(size=20_000) + 2 * same - 1), same, np.array(0))
+    decision = Calibrator.fitted(5 * (rng.normal(size=20_000) + 2 * same - 1), same, 100)
     assert decision.probability(np.array(5)) == pytest.approx(1 / (1 + np.exp(-2)), abs=0.01)
     assert decision.threshold_at(0.01) == pytest.approx(5 * (2.326 - 1), abs=0.4)
     with pytest.raises(CarjaxError, match="false-accept rate"):
         decision.threshold_at(1e-6)
+    with pytest.raises(CarjaxError, match="not measurable from so few"):
+        decision._replace(new_classes=10).threshold_at(0.1)
+
+
+@pytest.mark.parametrize("separation", [-1, 0, 0.5, 50])
+def test_the_default_threshold_is_a_probability_of_one_half(separation):
+    same = np.arange(400) % 2 == 0
+    scores = 300 + np.random.default_rng(0).exponential(1 + same) + separation * same
+    calibrator = Calibrator.fitted(scores, same, 100)
+    accepted = scores >= calibrator.threshold_at(None)
+    np.testing.assert_array_equal(accepted, calibrator.probability(scores) >= 0.5)
+
+
+def test_with_all_its_weight_on_cosine_it_ranks_as_cosine_about_its_center(problem):
+    result = verify(problem, replace(SETTINGS, normalize=True, cosine_weight=1.0))
+    first, second, _ = problem.test.pairs["medium"]
+    centered = problem.test.features - np.asarray(result.verifier.center)
+    scores = result.test["medium"]["joint_bayesian"].scores
+    expected = cosine_similarity(centered)[first, second]
+    assert np.corrcoef(scores, expected)[0, 1] == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize("models", [4, 5, 30])
+def test_a_run_of_few_models_decides_rightly_on_its_own_and_ranks_new_ones(models, tmp_path):
+    rng = np.random.default_rng(models)
+    spreads = 1 / np.sqrt(np.arange(4, 132))
+    means = 0.3 + rng.normal(size=(models + 40, 128)) * rng.permutation(spreads)
+
+    def photos(labels):
+        return normalize(means[labels] + 0.9 * spreads * rng.normal(size=(len(labels), 128)))
+
+    def scores_of(labels):
+        rows = verifier.project(features := photos(labels))
+        pairs, same = np.triu_indices(len(labels), 1), labels[:, None] == labels
+        scores = np.asarray(verifier.compact.score_all(rows, rows))
+        return scores[pairs], cosine_similarity(features)[pairs], same[pairs]
+
+    labels = np.repeat(np.arange(models), 16)
+    rows = pl.DataFrame({"model": labels, "digest": np.arange(len(labels)), "split": "train"})
+    dataset = Dataset("few", tmp_path, examples(rows))
+    plan = Plan.of(Experiment(load_config("custom"), dataset, None, 128, labels < 0))
+    fitted = photos(labels).astype(np.float32)
+    verifier = plan.verifier(plan.run(fitted.__getitem__, tested=False))
+    scores, _, same = scores_of(labels)
+    wrong = (scores >= verifier.calibrator.threshold_at(None)) != same
+    assert max(wrong[same].mean(), wrong[~same].mean()) <= 0.05
+    scores, cosine, same = scores_of(np.repeat(np.arange(40), 6) + models)
+    assert roc_auc_score(same, scores) >= roc_auc_score(same, cosine) - 0.002

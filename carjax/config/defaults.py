@@ -130,6 +130,9 @@ FIELDS: Mapping[str, Field] = {
     "verifier.exact": Field(True, "False takes the 2012 paper's approximate update."),
     "verifier.smoothing": Field(0.1, "The multiple of W that is added to B."),
     "verifier.normalize": Field(True, "Length-normalize the projected features before scoring."),
+    "verifier.cosine_below": Field(
+        40, "With fewer models than this, mix in cosine. Zero never does."
+    ),
     "verifier.svm": Field(False, "Also fit the CompCars paper's polynomial SVM."),
 }
 

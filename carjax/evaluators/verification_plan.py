@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 VALIDATION_PAIRS, SVM_PAIRS = 10_000, 50_000  # Of each kind.
 FEWEST_MODELS, MOST_PHOTOS = 4, 50_000
+# With fewer models, a fold holds too few pairs of them, so negative pairs cross the folds.
+MODELS_FOR_PAIRS_WITHIN_FOLDS = 20
 
 
 class NoVerifier(Exception):
@@ -30,33 +32,39 @@ class NoVerifier(Exception):
 
 @dataclass(frozen=True)
 class Plan:
-    """In `problem`, both trials hold rows of the table where their features will go."""
+    """In `problem`, both trials hold rows of the table where their features will go.
+
+    `new_models` counts the fitted models, or is zero if the features were trained on any of them.
+    """
 
     problem: Problem
     settings: Settings
+    new_models: int
 
     @classmethod
     def of(cls, experiment: Experiment) -> Self:
-        dataset, tuned = experiment.dataset, experiment.tuned_on.any()
+        dataset = experiment.dataset
         settings, seed = experiment.config.verifier, experiment.config.data.split_seed
         if not settings.enabled:
             raise NoVerifier("verifier.enabled is false")
-        table = dataset.table.with_row_index("_row")
-        unseen = VERIFICATION_TRAIN in table["split"]
-        # With no models of its own, it takes photos that have not shaped the backbone.
-        splits = (VERIFICATION_TRAIN,) if unseen else (VAL,) if tuned else (TRAIN, VAL)
-        photos = table.filter(in_split(*splits), pl.col("model").is_not_null())
+        table = dataset.table.with_row_index("_row").with_columns(_tuned=experiment.tuned_on)
+        table = table.with_columns(_known=pl.col("_tuned").any().over("make", "model"))
+        splits = (VERIFICATION_TRAIN,) if VERIFICATION_TRAIN in table["split"] else (TRAIN, VAL)
+        photos = table.filter(in_split(*splits), pl.col("model").is_not_null(), ~pl.col("_tuned"))
         photos = photos.gather_every(len(photos) // MOST_PHOTOS + 1)
         models = model_numbers(photos)
         sizes = np.bincount(models)
         if (usable := (sizes > 1).sum()) < FEWEST_MODELS:
             raise NoVerifier(
-                f"it needs {FEWEST_MODELS} models with two photos or more in {' or '.join(splits)},"
-                f" and the data has {usable}"
+                f"it needs {FEWEST_MODELS} models with two photos or more in {' or '.join(splits)}"
+                f" that the backbone was not tuned on, and the data has {usable}"
+                + ". Set data.set_aside"
+                * bool(experiment.tuned_on.any())
             )
         fold_count = min(settings.folds, int(usable) // 2)
         folds = model_folds(photos, fold_count, seed)
-        drawn = draw_pairs(photos, models, VALIDATION_PAIRS, seed, folds)
+        within_folds = folds if len(sizes) >= MODELS_FOR_PAIRS_WITHIN_FOLDS else None
+        drawn = draw_pairs(photos, models, VALIDATION_PAIRS, seed, within_folds)
         if drawn.is_empty():
             raise NoVerifier("no two different photos of one model could be paired")
         paired = pl.concat([dataset.pairs["first"], dataset.pairs["second"]]).implode()
@@ -76,7 +84,12 @@ class Plan:
         largest = min(experiment.feature_count, largest_size(len(photos), len(sizes)))
         pca_sizes = tuple(sorted({min(size, largest) for size in settings.pca_sizes}))
         fitting = (settings.rounds, settings.exact, settings.smoothing, settings.normalize)
-        return cls(problem, Settings(len(sizes), fold_count, pca_sizes, *fitting))
+        cosine_weight = 1 - min(len(sizes) / max(settings.cosine_below, 1), 1) ** 2
+        return cls(
+            problem,
+            Settings(len(sizes), fold_count, pca_sizes, *fitting, cosine_weight),
+            0 if photos["_known"].any() else len(sizes),
+        )
 
     def run(self, embed: Callable[[np.ndarray], np.ndarray], tested: bool) -> Result:
         """Fits the verifier, and scores the test pairs if `tested`. `embed` takes table rows."""
@@ -90,11 +103,11 @@ class Plan:
         """Returns the fitted model, calibrated on the medium pairs, which are any two photos."""
         outcome = result.validation["medium"]["joint_bayesian"]
         same = np.asarray(self.problem.validation.pairs["medium"].same)
-        return Verifier(result.verifier, Calibrator.fitted(outcome.scores, same, outcome.threshold))
+        return Verifier(result.verifier, Calibrator.fitted(outcome.scores, same, self.new_models))
 
 
 def _by_difficulty(pairs: pl.DataFrame, photos: pl.DataFrame) -> dict[str, Pairs]:
-    """Pairs as places among `photos`. A set with only one kind of pair has no ROC."""
+    """Returns pairs as row numbers of `photos`. A set of one kind has no ROC, and is left out."""
     places = pl.col("first", "second").replace_strict(
         photos["id"], pl.int_range(len(photos), eager=True)
     )

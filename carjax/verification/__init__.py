@@ -1,1 +1,1 @@
-"""Are two things of one class? Arrays in, arrays out, and no knowledge of cars."""
+"""Verification, or whether two feature vectors are of one class. It knows nothing of cars."""

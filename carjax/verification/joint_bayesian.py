@@ -15,6 +15,8 @@ from carjax.verification.statistics import ClassStatistics
 
 # Added to W, as a share of each dimension's total variance.
 RIDGE = 1e-5
+# The origin counts as this many classes in the center of an isotropic model.
+CENTER_PRIOR = 2
 Rows = jax.Array | np.ndarray
 
 
@@ -25,21 +27,34 @@ class JointBayesianModel(NamedTuple):
     normalizes: jax.Array | bool = False
 
     def project(self, features: Rows) -> jax.Array:
-        """Normalizing gives what a row says of its class the length that the model expects.
+        """Maps features to the model's basis, and length-normalizes them if it `normalizes`.
 
-        A plain photo would otherwise seem a little like every class.
+        Without that, a photo near the mean scores fairly high against every class. The length is
+        measured along the directions in which classes differ.
         """
         rows = jnp.matmul(features - self.center, self.basis, precision="highest")
-        evidence = (rows**2 * self.ratios / (1 + self.ratios)).sum(-1, keepdims=True)
-        scale = jnp.sqrt(self.ratios.sum() / evidence)
-        return rows * jnp.where(self.normalizes & (evidence > 0), scale, 1)
+        squared_length = (rows**2 * self.ratios / (1 + self.ratios)).sum(-1, keepdims=True)
+        scale = jnp.sqrt(self.ratios.sum() / squared_length)
+        return rows * jnp.where(self.normalizes & (squared_length > 0), scale, 1)
 
     def smoothed(self, amount: jax.Array | float) -> Self:
         """Adds `amount` W to B: new classes also differ in ways that a few known ones do not."""
         return self._replace(ratios=self.ratios + amount * self.basis.any(axis=0))
 
+    def mixed(self, other: Self, weight: float) -> Self:
+        """Returns a model that scores with both, with `weight` on `other`, about its center.
+
+        Each counts for less by having its W divided by its weight.
+        """
+        parts = ((self, 1 - weight), (other, weight))
+        return self._replace(
+            center=other.center,
+            basis=jnp.hstack([model.basis * share**0.5 for model, share in parts]),
+            ratios=jnp.hstack([model.ratios * share for model, share in parts]),
+        )
+
     def score(self, first: Rows, second: Rows) -> jax.Array:
-        """The log-likelihood ratio of one class against two, for projected rows side by side."""
+        """Returns the log-likelihood ratio of one class against two, for each projected pair."""
         shared = (first * second * self.shared_weights()).sum(-1)
         return shared + (self.own_terms(first) + self.own_terms(second))
 
@@ -86,8 +101,19 @@ def fit(
     return JointBayesianModel(statistics.center, axes @ basis, ratios)
 
 
+def isotropic(statistics: ClassStatistics) -> JointBayesianModel:
+    """Returns the model with B = W = a multiple of the identity. Normalized, it ranks as cosine.
+
+    The mean of a few classes is a poor center for new ones, so it is shrunk toward the origin.
+    """
+    width, classes = len(statistics.center), (statistics.counts > 0).sum()
+    variance = jnp.trace(statistics.covariance()) / width / 2
+    center = statistics.center * classes / (classes + CENTER_PRIOR)
+    return JointBayesianModel(center, jnp.eye(width) / jnp.sqrt(variance), jnp.ones(width))
+
+
 def _diagonalize(between: jax.Array, within: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """V and ratios with V'WV = I and V'BV = diag(ratios)."""
+    """Returns V and ratios with V'WV = I and V'BV = diag(ratios)."""
     whitening = solve_triangular(jnp.linalg.cholesky(within), jnp.eye(len(within)), lower=True)
     ratios, rotation = jnp.linalg.eigh(whitening @ between @ whitening.T)
     return whitening.T @ rotation, jnp.maximum(ratios, 0)

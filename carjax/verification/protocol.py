@@ -1,4 +1,4 @@
-"""From embeddings to ROC curves, as one jitted function.
+"""Fits the verifier and computes its ROC curves, in one jitted function.
 
 Folds of held-out classes choose the PCA size and the thresholds. The test pairs choose nothing.
 """
@@ -22,12 +22,12 @@ Array = Any
 
 @partial(
     jax.tree_util.register_dataclass,
-    meta_fields=("classes", "folds", "pca_sizes"),
+    meta_fields=("classes", "folds", "pca_sizes", "cosine_weight"),
     data_fields=("rounds", "exact", "smoothing", "normalize"),
 )
 @dataclass(frozen=True)
 class Settings:
-    """Only the first three set shapes, so a sweep over the others compiles once."""
+    """A sweep over `rounds`, `exact`, `smoothing` or `normalize` compiles only once."""
 
     classes: int
     folds: int
@@ -36,6 +36,7 @@ class Settings:
     exact: bool
     smoothing: float
     normalize: bool = False
+    cosine_weight: float = 0.0
 
 
 class Pairs(NamedTuple):
@@ -52,7 +53,10 @@ class Trial(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """The validation features are also the ones fitted. Each of their pairs lies in one fold."""
+    """The verifier is fitted on the validation features, which have `classes` and `folds`.
+
+    A validation pair is scored by the fit that left out the fold of its first row.
+    """
 
     validation: Trial
     classes: Array
@@ -94,14 +98,17 @@ def verify(problem: Problem, settings: Settings) -> Result:
 
 
 class _Fit:
-    """What is learned from all folds but one."""
+    """The statistics of all folds but one, from which verifiers of each PCA size are fitted."""
 
     def __init__(self, problem: Problem, settings: Settings, fold: jax.Array | int) -> None:
         self.problem, self.settings, self.included = problem, settings, problem.folds != fold
-        self.statistics = class_statistics(
-            problem.validation.features, problem.classes, settings.classes, self.included
+        statistics = partial(
+            class_statistics, problem.validation.features, problem.classes, settings.classes
         )
+        self.statistics = statistics(self.included)
         self.axes = principal_axes(self.statistics, max(settings.pca_sizes))
+        # From all folds, so that every fit's scores are on the final one's scale.
+        self.cosine = joint_bayesian.isotropic(statistics(jnp.ones_like(self.included)))
 
     def score(self, trial: Trial, size: jax.Array) -> tuple[JointBayesianModel, Scores]:
         # Axes past the size are zeroed, not cut, so that every size has one shape.
@@ -110,6 +117,8 @@ class _Fit:
             self.statistics, axes, self.settings.rounds, self.settings.exact
         )
         verifier = verifier.smoothed(self.settings.smoothing)
+        if self.settings.cosine_weight:
+            verifier = verifier.mixed(self.cosine, self.settings.cosine_weight)
         verifier = verifier._replace(normalizes=self.settings.normalize)
         methods = {"joint_bayesian": (verifier.score, verifier.project(trial.features))}
         if self.problem.svm_pairs is not None:
@@ -130,7 +139,7 @@ class _Fit:
 
 
 def _cross_validate(problem: Problem, settings: Settings, sizes: jax.Array) -> Scores:
-    """For each PCA size, each validation pair's score by the fit that did not see its fold."""
+    """Returns the validation pairs' out-of-fold scores, for each PCA size."""
 
     def score_without(fold: jax.Array) -> Scores:
         fit = _Fit(problem, settings, fold)
@@ -154,7 +163,7 @@ def _total_error(trial: Trial, scores: Scores) -> jax.Array:
 
 
 def _outcomes(trial: Trial, learned: Scores, validation: Outcomes) -> Outcomes:
-    """Adds the baselines, and judges each method at its threshold in `validation`, if given."""
+    """Adds the baselines, and measures each method at its threshold in `validation`, if given."""
     outcomes: Outcomes = {}
     for name, (first, second, same) in trial.pairs.items():
         methods = learned[name] | _baselines(trial.features[first], trial.features[second])

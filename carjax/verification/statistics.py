@@ -1,4 +1,4 @@
-"""What PCA and Joint Bayesian need to know of a labelled feature matrix."""
+"""The sufficient statistics of a labelled feature matrix, for PCA and Joint Bayesian."""
 
 from functools import partial
 from typing import NamedTuple, Self
@@ -39,7 +39,7 @@ def class_statistics(
 
 
 def principal_axes(statistics: ClassStatistics, size: int) -> jax.Array:
-    """The `size` axes of most variance, as columns. An axis with none is all zeros."""
+    """Returns the `size` axes of most variance, as columns. An axis with none is all zeros."""
     variances, axes = jnp.linalg.eigh(statistics.covariance())
     axes *= variances > NOISE_SHARE * variances[-1]
     return axes[:, ::-1][:, :size]

@@ -29,6 +29,6 @@ class Verifier:
         return {
             "llr": round(llr, 4),
             "probability": round(float(self.calibrator.probability(np.array(llr))), 6),
-            "same": llr > threshold,
+            "same": llr >= threshold,
             "threshold": round(threshold, 4),
         }
