@@ -36,7 +36,7 @@ def load(
       labels: for zero-shot, names or a file with one a line. By default the built-in catalog.
       backbone: for zero-shot, a SigLIP or CLIP checkpoint.
       detector: a Hub id or a folder. It is loaded when it is first needed.
-      precision: by default the one that the model was trained at.
+      precision: by default the one that suits this hardware.
     """
     show_progress()
     # Each kind of model imports only what it needs, so that a command starts sooner.

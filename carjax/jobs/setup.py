@@ -52,6 +52,11 @@ def is_published(config: ConfigDict) -> bool:
     return config.model.pretrained and has_weights(config.model.backbone) and not config.init_from
 
 
+def stays_published(config: ConfigDict) -> bool:
+    """Whether the heads take the published backbone's own pooled features."""
+    return is_published(config) and config.model.frozen == "all" and not config.parts.enabled
+
+
 def earlier_model(config: ConfigDict) -> SavedModel | None:
     return SavedModel.load(Path(config.init_from).expanduser()) if config.init_from else None
 
@@ -66,9 +71,7 @@ def starting_backbone(config: ConfigDict, earlier: SavedModel | None) -> tuple[B
         log.info("Starting from the backbone of %s, with new heads.", config.init_from)
     else:
         backbone, weights = load_backbone(settings.backbone, config.seed, settings.pretrained)
-    # What int8 costs is known only for pooled features.
-    as_published = is_published(config) and settings.frozen == "all" and not config.parts.enabled
-    backbone = backbone.configured(settings.precision, settings.image_size, as_published)
+    backbone = backbone.configured(settings.precision, settings.image_size, stays_published(config))
     return replace(backbone, ellipse=settings.ellipse), weights
 
 

@@ -183,11 +183,14 @@ class TrainingJob:
 
     def _save(self, outcome: Outcome, code: dict[str, Any]) -> None:
         config, dataset, model = self.config, self.experiment.dataset, outcome.model
+        published = setup.stays_published(config)
         trained_on = {
             "dataset": dataset.name,
             "synthetic": dataset.synthetic,
             "crop": config.data.crop,
             "whole_photos": has_whole_photos(dataset),
+            "published": published,
+            "auto_precision": model.network.backbone.configured("auto", None, published).precision,
         }
         frozen, _ = model.network.backbone.split(model.variables.backbone, config.model.frozen)
         borrowed = frozen if self._is_point and setup.is_published(config) else None

@@ -40,7 +40,8 @@ class SavedModel:
     Attributes:
       margin: what was added around each box in training, as a fraction of its size.
       unfamiliar_below: a car whose max-logit score is below this is like none trained on.
-      trained_on: the data set's name, whether it is synthetic, and how its photos were cropped.
+      trained_on: the data set's name, whether it is synthetic, how its photos were cropped,
+        whether the backbone is as published, and what `precision=auto` meant on that hardware.
     """
 
     network: Network
@@ -109,11 +110,20 @@ class SavedModel:
             raise CarjaxError(f"{folder} is damaged, or is not a carjax model: {error}") from error
 
     def with_precision(self, precision: str | None) -> Self:
-        """Returns the model at `precision`, or else at the one that it was trained at."""
-        if precision is None:
+        """Returns the model at `precision`, or else at the one that suits this hardware.
+
+        That is the one it was trained at, wherever `auto` would choose as it did in training. A
+        model that was trained in float32 by choice stays in float32.
+        """
+        backbone = self.network.backbone
+        published = self.trained_on.get("published", backbone.precision == "int8")
+        suited = backbone.configured(precision or "auto", as_published=published)
+        then = self.trained_on.get("auto_precision")
+        if precision is None and (
+            then == suited.precision or then != backbone.precision == "float32"
+        ):
             return self
-        backbone = self.network.backbone.configured(precision)
-        return replace(self, network=replace(self.network, backbone=backbone))
+        return replace(self, network=replace(self.network, backbone=suited))
 
     @classmethod
     def _assemble(cls, description: dict[str, Any], arrays: dict[str, Any]) -> Self:
