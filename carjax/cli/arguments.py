@@ -113,12 +113,17 @@ def _grid_axis(text: str) -> tuple[str, list[str]]:
     return path.removeprefix("config."), values.split(",")
 
 
+def _add_model_options(command: argparse.ArgumentParser) -> None:
+    """Adds the options that `photos.load_predictor` reads."""
+    command.add_argument("--run", type=Path, help="a trained run; without one, zero-shot")
+    command.add_argument("--color-run", type=Path, metavar="RUN", help="a run that gives the color")
+    command.add_argument("--labels", type=Path, metavar="FILE", help="zero-shot names, one a line")
+    command.add_argument("--backbone", metavar="NAME", help="a SigLIP checkpoint for zero-shot")
+
+
 def _add_photo_commands(commands: Any) -> None:
     predict = _command(commands, "predict", "photos:predict", "Name every car in some photos.")
-    predict.add_argument("--run", type=Path, help="a trained run; without one, zero-shot")
-    predict.add_argument("--color-run", type=Path, metavar="RUN", help="a run that gives the color")
-    predict.add_argument("--labels", type=Path, metavar="FILE", help="zero-shot names, one a line")
-    predict.add_argument("--backbone", metavar="NAME", help="a SigLIP checkpoint for zero-shot")
+    _add_model_options(predict)
     predict.add_argument(
         "--draw", type=Path, metavar="DIR", help="save copies with boxes and names"
     )

@@ -22,9 +22,14 @@ from carjax.report.tables import Table, printable
 from carjax.storage import atomic_write, cache_folder, file_stamp, fingerprint, write_bytes
 
 
-def predict(arguments: Namespace) -> int:
+def load_predictor(arguments: Namespace) -> Predictor:
+    """Opens the model that the options of `predict` describe."""
     zero_shot = {"labels": arguments.labels, "backbone": arguments.backbone}
-    predictor = _load(arguments, color_run=arguments.color_run, **zero_shot)
+    return _load(arguments, color_run=arguments.color_run, **zero_shot)
+
+
+def predict(arguments: Namespace) -> int:
+    predictor = load_predictor(arguments)
     failures = 0
 
     def records() -> Iterator[Record]:

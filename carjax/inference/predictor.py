@@ -148,7 +148,11 @@ class Predictor:
         threshold = self.verifier.calibrator.threshold_at(false_accept_rate)
         if not (is_photo(first) and is_photo(second)):
             raise CarjaxError("verify compares two photos. For a folder, use search.")
-        projected = self.verifier.project(unit_length(self.embed([first, second], detect)))
+        return self.verify_features(self.embed([first, second], detect), threshold)
+
+    def verify_features(self, pair: np.ndarray, threshold: float) -> dict[str, Any]:
+        """As `verify`, given [2, feature] and the log-likelihood ratio that decides."""
+        projected = self.verifier.project(unit_length(pair))
         return self.verifier.verdict(float(self.verifier.compact.score(*projected)), threshold)
 
     def gallery(self, photos: Photos, detect: bool = True) -> Gallery:
@@ -173,9 +177,15 @@ class Predictor:
         threshold = self.verifier.calibrator.threshold_at(false_accept_rate)
         if top < 1 or not is_photo(photo):
             raise CarjaxError("search takes one photo, and a top of at least 1.")
-        query = self.verifier.project(unit_length(self.embed(photo, detect)))[0]
+        features = self.embed(photo, detect)
         gallery = gallery if isinstance(gallery, Gallery) else self.gallery(gallery, detect)
-        matches = gallery.best(query, top)
+        return self.search_features(features, gallery, top, threshold)
+
+    def search_features(
+        self, features: np.ndarray, gallery: Gallery, top: int, threshold: float
+    ) -> list[dict[str, Any]]:
+        """As `search`, given [1, feature] and the log-likelihood ratio that decides."""
+        matches = gallery.best(self.verifier.project(unit_length(features))[0], top)
         return [{"image": image} | self.verifier.verdict(llr, threshold) for image, llr in matches]
 
     @property
@@ -206,7 +216,7 @@ class Predictor:
         self, run: Callable[[list[Scene]], None], scenes: Iterator[Scene], detect: bool
     ) -> Iterator[Scene]:
         """Has `run` fill in groups of scenes, each group in a thread, and yields them in order."""
-        size = (CPU_GROUPS if on_cpu() else ACCELERATOR_GROUPS)[detect]
+        size = group_size(detect)
 
         def filled(group: list[Scene]) -> list[Scene]:
             run(group)
@@ -303,6 +313,11 @@ class Predictor:
         if self._color and self._color_shares_features:
             return list(map(_merged, cars, self._color.classifier(features, probabilities)))
         return cars
+
+
+def group_size(detect: bool) -> int:
+    """Returns how many photos one thread takes through the stages at a time."""
+    return (CPU_GROUPS if on_cpu() else ACCELERATOR_GROUPS)[detect]
 
 
 def _merged(car: dict[str, Any], color: dict[str, Any]) -> dict[str, Any]:
