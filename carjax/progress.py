@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 def progress_bar(
     description: str, total: int | None, unit: str, done: int = 0, delay: float = 0.5
 ) -> tqdm:
-    """A bar that follows the log's level, and that redraws seldom when it goes to a file."""
+    """Returns a bar that shows only if INFO is logged, and redraws seldom outside a terminal."""
     return tqdm(
         desc=description,
         total=total,
@@ -23,6 +23,8 @@ def progress_bar(
 
 
 class _AboveTheBars(logging.Handler):
+    """Writes log lines through tqdm, so that they do not break a bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         tqdm.write(self.format(record), sys.stderr)
 

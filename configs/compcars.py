@@ -3,7 +3,7 @@
     python launch.py --config configs/compcars.py --config.data.root=DIR
 
 Without `data.root` it runs on a small synthetic sample. docs/results.md has the figures, and
-docs/papers.md the table that each sweep gives.
+docs/papers.md says which of the paper's tables each sweep gives.
 """
 
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ def get_config(arg: str | None = None) -> ConfigDict:
 def sweep_verifier(config: ConfigDict) -> Iterator[dict]:
     """Exact EM against the 2012 paper's update, at both of the paper's PCA sizes, and the SVM."""
     brief = NO_ATTRIBUTES | {"train.refit": False}
-    if config.model.frozen == "all":  # Then the heads have no bearing on the verifier.
+    if config.model.frozen == "all":  # The heads then cannot affect the verifier.
         brief |= {"train.epochs": 1, "heads.tree.text_prior": 0.0}
     for size in (20, 200):
         plain = brief | {"verifier.pca_sizes": (size,), "verifier.smoothing": 0.0}
@@ -73,7 +73,7 @@ def sweep_backbones() -> Iterator[dict]:
 
 
 def sweep_surveillance() -> Iterator[dict]:
-    """The web model, and then the same on surveillance photos of the models both sets share."""
+    """Trains on web photos, then tests on surveillance photos of the models in both sets."""
     yield {}
     yield {
         "data.source": "compcars_surveillance",

@@ -1,4 +1,4 @@
-"""CompCars' close-ups of eight parts. One model for all, or with the sweep one each and a vote.
+"""CompCars' close-ups of eight parts. The sweep trains a model for each part, and then votes.
 
 python launch.py --config configs/compcars_parts.py --config.data.root=DIR --sweep parts
 """

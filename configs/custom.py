@@ -1,4 +1,4 @@
-"""Your own photos: a CSV table, or class folders, flat or nested as make/model/year.
+"""Your own photos: a table, a YOLO export, or class folders, flat or nested as make/model/year.
 
 python launch.py --config configs/custom.py --config.data.root=photos.csv
 """

@@ -23,7 +23,7 @@ def get_config(arg: str | None = None) -> ConfigDict:
 
 
 def sweep_transfer(config: ConfigDict) -> Iterator[dict]:
-    """The first set; the second alone; and the second, starting from the first's backbone."""
+    """Trains on the first set, on the second, and on the second from the first's backbone."""
     root = config.extra.second_root or config.data.root
     second = {"data.source": config.extra.second_source, "data.root": root}
     yield from ({}, second, second | {"init_from": "@0"})

@@ -47,7 +47,7 @@ def get_config(arg: str | None = None) -> ConfigDict:
 
 
 def sweep_scratch(config: ConfigDict) -> Iterator[dict]:
-    """From scratch, at ten times the rate and for longer, against fine-tuning."""
+    """Fine-tuning against training from scratch, at ten times the rate and three times as long."""
     longer = {
         "train.learning_rate": 10 * config.train.learning_rate,
         "train.epochs": 3 * config.train.epochs,
@@ -66,7 +66,7 @@ def sweep_augmentation() -> Iterator[dict]:
 
 
 def sweep_architectures() -> Iterator[dict]:
-    """Its plot is accuracy against size."""
+    """Eight architectures, plotted as accuracy against size."""
     for backbone in (
         *("vgg16", "resnet50", "resnet152", "densenet121", "densenet161"),
         *("inception_v4", "inception_resnet_v2", "mobilenetv1_100"),

@@ -23,18 +23,18 @@ OPEN_SECTIONS = ("loss", "evaluator")
 
 
 class Config(ConfigDict):
-    """A ConfigDict that remembers which of its fields were assigned, so no recipe undoes that."""
+    """A ConfigDict that records which fields were assigned, so that a recipe leaves them alone."""
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
         self.__dict__.setdefault("_assigned", set()).add(key)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)  # ConfigDict's own would assign every field of a copy.
+        self.__dict__.update(state)  # ConfigDict's version would mark every field as assigned.
 
 
 def head(kind: str, **changes: Any) -> ConfigDict:
-    """Returns a head's settings. The defaults suit an attribute, which tunes no backbone."""
+    """Returns a head's settings, at an attribute's defaults: it does not tune the backbone."""
     fields = {name: field.default for name, field in HEAD_FIELDS.items()} | {"kind": kind}
     if kind == "tree" or kind not in BUILT_IN_HEADS:
         fields["structure"] = STRUCTURE.default
@@ -206,7 +206,7 @@ def _sections(config: ConfigDict) -> list[ConfigDict]:
 
 
 def _literal(value: Any) -> Any:
-    """Reads text as the number that it spells, where no default shows the type."""
+    """Parses text as JSON if it can, for a setting that has no default to give its type."""
     try:
         return json.loads(value) if isinstance(value, str) else convert(value, tuple, "")
     except ValueError:

@@ -12,7 +12,7 @@ POSITIVE, BELOW_ONE, AT_MOST_ONE, AT_LEAST_TWO = "above 0", "below 1", "at most 
 
 
 class Field(NamedTuple):
-    """`default` is the value under the `fast` recipe. No number may be negative."""
+    """One config field. `default` is its value under `fast`. No number may be negative."""
 
     default: Any
     meaning: str
@@ -54,13 +54,13 @@ FIELDS: Mapping[str, Field] = {
     "data.test_fraction": Field(0.2, "Held out for testing, if the data has none.", BELOW_ONE),
     "data.set_aside": Field(0.0, "The fraction of models kept for verification alone.", BELOW_ONE),
     "data.tune_on_verification": Field(
-        0.0, "The fraction of the verifier's models that is trained on instead.", BELOW_ONE
+        0.0, "The fraction of the verification models that is moved to training.", BELOW_ONE
     ),
     "data.split_seed": Field(0, "Seeds the splits, so that runs of several seeds share them."),
     "data.viewpoint": Field(None, "Train and test on this viewpoint alone.", kind=str),
     "data.part": Field(None, "Train and test on close-ups of this part alone.", kind=str),
-    "data.photos_per_class": Field(None, "Train on at most this many of each.", POSITIVE, int),
-    "data.workers": Field(None, "Threads that decode photos. Unset is one a core.", POSITIVE, int),
+    "data.photos_per_class": Field(None, "Train on at most this many per class.", POSITIVE, int),
+    "data.workers": Field(None, "Decoding threads. Unset is one per core.", POSITIVE, int),
     "model.backbone": _path(DEFAULT_BACKBONE, "A Hub id, a folder, or a listed name."),
     "model.pretrained": Field(True, "False starts from random weights."),
     "model.frozen": Field("all", "The last frozen stage, such as `block_9`, or `all` or `none`."),
@@ -85,15 +85,15 @@ FIELDS: Mapping[str, Field] = {
     "train.backbone_rate": Field(
         None, "The backbone's rate, as a fraction of the heads'. Unset is its family's.", kind=float
     ),
-    "train.layer_decay": Field(1.0, "Each stage's rate, as a fraction of the next's.", POSITIVE),
+    "train.layer_decay": Field(1.0, "Each stage's rate, relative to the next stage's.", POSITIVE),
     "train.schedule": Field(
         "cosine",
         "`step` divides the rate by ten halfway.",
         ("cosine", "linear", "constant", "step"),
     ),
     "train.warmup": Field(0.05, "The fraction of the steps over which the rate rises.", BELOW_ONE),
-    "train.weight_decay": Field(0.0, "On the backbone's kernels. Heads have their own penalty."),
-    "train.clip_norm": Field(0.0, "Clip the backbone's gradient to this norm. Zero does not."),
+    "train.weight_decay": Field(0.0, "Applies to the backbone's kernels. Heads have `penalty`."),
+    "train.clip_norm": Field(0.0, "Clip the backbone's gradient to this norm. Zero is off."),
     "train.balanced": Field(False, "Sample every class equally often."),
     "train.average": Field(
         0.0, "Keep an EMA of the weights, over about this last fraction of the steps.", AT_MOST_ONE
@@ -103,10 +103,10 @@ FIELDS: Mapping[str, Field] = {
     "train.refit": Field(True, "After validation, train again with the validation photos too."),
     "train.checkpoint_minutes": Field(5.0, "The longest time between two checkpoints."),
     "eval.every": Field(10, "Epochs between validations. The last epoch has one too.", POSITIVE),
-    "eval.batch_size": Field(None, "For passes with no gradient.", POSITIVE, int),
+    "eval.batch_size": Field(None, "The batch size for passes with no gradient.", POSITIVE, int),
     "eval.only": Field(False, "Train nothing, and test the run that `init_from` names."),
     "eval.known_models_only": Field(False, "In an evaluation, skip models that the run lacks."),
-    "eval.report": Field(True, "False leaves report.html to `carjax report`."),
+    "eval.report": Field(True, "Write report.html. `carjax report` can write it later."),
     "parts.enabled": Field(False, "Detect the object and its parts, and classify their features."),
     "parts.proposals": Field(
         "learned", "Where region proposals come from.", ("learned", "selective_search")
@@ -114,21 +114,21 @@ FIELDS: Mapping[str, Field] = {
     "parts.constraint": Field("neighbors", "The geometric constraint on parts.", CONSTRAINTS),
     "parts.given_box": Field(False, "Classify from the data's object boxes, not detected ones."),
     "parts.stage": Field(
-        None, "The stage whose map the detectors read. Unset is the last fine one.", kind=str
+        None, "The stage that the detectors read. Unset is the last of stride 20 or less.", kind=str
     ),
-    "parts.batch_size": Field(8, "The detectors'. The classifier's is `train`'s.", POSITIVE),
-    "parts.jitter": Field(0.3, "A map's edges move by up to half this fraction.", BELOW_ONE),
+    "parts.batch_size": Field(8, "The batch size for training the detectors.", POSITIVE),
+    "parts.jitter": Field(0.3, "Shift the feature map's edges by up to half of this.", BELOW_ONE),
     "parts.main": Field(
         "bumper,hood,glass,light",
         "Parts with one of these words in their names, or else all, are averaged and classified.",
     ),
-    "parts.weight": Field(0.5, "Of a part's features in the classifier, against the object's."),
+    "parts.weight": Field(0.5, "The weight of the parts' features, relative to the object's."),
     "verifier.enabled": Field(True, 'Fit and test the "same model?" verifier.'),
-    "verifier.pca_sizes": Field((20, 50, 75, 100, 200), "Folds choose among these.", POSITIVE),
+    "verifier.pca_sizes": Field((20, 50, 75, 100, 200), "Cross-validation picks one.", POSITIVE),
     "verifier.folds": Field(5, "Folds of whole models, for choosing thresholds.", AT_LEAST_TWO),
     "verifier.rounds": Field(5, "Iterations of EM."),
     "verifier.exact": Field(True, "False takes the 2012 paper's approximate update."),
-    "verifier.smoothing": Field(0.1, "The multiple of W that is added to B."),
+    "verifier.smoothing": Field(0.1, "Add this multiple of W to the between-class covariance B."),
     "verifier.normalize": Field(True, "Length-normalize the projected features before scoring."),
     "verifier.cosine_below": Field(
         40, "With fewer models than this, mix in cosine. Zero never does."
@@ -145,10 +145,10 @@ HEAD_FIELDS: Mapping[str, Field] = {
     "penalty": Field(1.0, "An L2 penalty on the distance from its initial weights."),
     "prior": Field(0.0, "A further L2 penalty, which is divided by the number of photos."),
     "label_smoothing": Field(0.0, "Label smoothing, for a head with classes.", AT_MOST_ONE),
-    "text_prior": Field(0.0, "The most weight on the zero-shot classifier that it starts from."),
+    "text_prior": Field(0.0, "It starts from the zero-shot classifier, with at most this weight."),
     "whiten": Field(False, "Shrink the directions in which features vary within its classes."),
     "logarithmic": Field(False, "Learn a measure's logarithm, if it is always above zero."),
-    "opposites": Field("", "A measure's text prior, as `high / low; high / low`."),
+    "opposites": Field("", "Captions for a measure's text prior: `high / low; high / low`."),
 }
 STRUCTURE = Field("tree", "For a tree. The others are ablations.", ("tree", "flat", "independent"))
 CLASSIFIER: Mapping[str, Any] = {

@@ -18,7 +18,7 @@ Rule = tuple[str, str]
 
 
 def unused_settings(config: ConfigDict, rules: Iterable[Rule] | None = None) -> dict[str, str]:
-    """Returns each such field, with a reason that says what would make it work.
+    """Returns each changed field that has no effect, with what would make it work.
 
     By default the rules are those that follow from the config alone. Turning a thing off is never
     listed, since the user then gets what they asked for.

@@ -15,7 +15,7 @@ SHIPPED = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.par
 
 
 def load_config(name: str | Path) -> ConfigDict:
-    """`name` is as for `--config`: `compcars`, or `configs/compcars.py:recipe=finetune`."""
+    """Loads a config named as for `--config`: `compcars`, or `my.py:recipe=finetune`."""
     file, arg = _split(str(name))
     namespace = run_config_file(name)
     if "get_config" not in namespace:

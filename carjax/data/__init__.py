@@ -1,1 +1,1 @@
-"""Sources, the one table of examples that they yield, and the way from it to batches."""
+"""Data sources, the table of examples that they return, and its splits and crops."""

@@ -13,7 +13,10 @@ BLUR_TAPS = 5
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Zero turns a change off. Flipping is done while loading, since both views can be cached."""
+    """The strength of each change, where zero is off. Flips are made while loading instead.
+
+    That lets both views of a photo be cached.
+    """
 
     rotation: float = 0  # At most this many degrees, either way.
     quarter_turns: float = 0  # The chance of a turn by 90, 180 or 270 degrees.
@@ -33,7 +36,7 @@ class Augmentation:
         return jax.vmap(self._change)(jax.random.split(key, len(images)), images.astype(float))
 
     def mix(self, key: jax.Array, images: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Blends each image with the one before it, and returns the weight that it keeps."""
+        """Mixup: blends each image with the one before it. Also returns each one's own weight."""
         own = jax.random.beta(key, self.mixup, self.mixup, (len(images),))
         own = jnp.maximum(own, 1 - own)
         others = jnp.roll(images, 1, axis=0)

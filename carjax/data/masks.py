@@ -14,7 +14,7 @@ from carjax.data.table import TEST, TRAIN, VAL, VERIFICATION_TRAIN, attribute_co
 
 # Attributes are validated on one of this many folds of whole car models.
 ATTRIBUTE_FOLDS = 6
-REFIT = "refit"  # Training and validation together, for when nothing is left to choose.
+REFIT = "refit"  # Training and validation rows together, for the final fit after validation.
 
 
 class SplitMask(NamedTuple):

@@ -54,8 +54,8 @@ def fields_of(record: bytes) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=512)
 def _open(shard: Path, modified: int) -> Any:
-    """Returns Grain's source for a shard. `modified` has a changed file opened again."""
-    import grain  # Here, so that predicting does not wait for it.
+    """Returns Grain's source for a shard. `modified` is in the key, so a changed file reopens."""
+    import grain  # Imported late, since it is slow and prediction seldom needs it.
 
     if ".array_record" in shard.name:
         return grain.sources.ArrayRecordDataSource(str(shard))

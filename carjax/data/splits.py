@@ -61,7 +61,7 @@ def hold_out(table: pl.DataFrame, split: str, fraction: float, seed: int) -> pl.
     size = pl.len().cast(pl.Int64)
     quota = pl.max_horizontal((size * fraction).round(), size >= 3).clip(upper_bound=size - 1)
     chosen = groups.filter((pl.int_range(size) < quota).over("label"))["group"]
-    # A group counts toward the class of its first row, so it may take all of another class.
+    # A group counts toward the class of its first row, so moving it could empty another class.
     is_chosen = pl.col("group").is_in(chosen.implode())
     emptied = rows.filter(in_split(TRAIN)).filter(is_chosen.all().over("label"), IS_GROUPED)
     kept = emptied.unique("label", keep="first")["group"]
@@ -79,7 +79,7 @@ def _shuffled_groups(rows: pl.DataFrame, rng: np.random.Generator) -> pl.DataFra
     photos = photos.with_columns(
         first=pl.col("group").is_first_distinct(), last=is_large | is_in_val
     )
-    # Shuffling photos, not groups, leaves the split of a class without copies as it would be.
+    # Photos are shuffled, not groups, so copies in one class do not change another's split.
     return photos[rng.permutation(len(photos))].filter("first").sort("last", maintain_order=True)
 
 

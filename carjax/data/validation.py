@@ -97,7 +97,7 @@ def _read_metadata(photos: pl.DataFrame) -> pl.DataFrame:
         try:
             content = read_photo(path)
             opened = photo.Photo(content)
-            thumbnail = duplicates.make_thumbnail(opened)  # This decodes all of the file.
+            thumbnail = duplicates.make_thumbnail(opened)  # This decodes the whole file.
         except images.UnreadablePhoto as error:
             rows.append((path, stamp, None, None, None, None, str(error)))
         else:

@@ -22,7 +22,7 @@ WHOLE_PHOTO = ((0.0, 0.0, 1.0, 1.0),)
 
 
 class Detections(NamedTuple):
-    """For each kind and each of some regions, a logit and the region refined to fit that kind."""
+    """The detectors' `logits` [kind, region] and refined `boxes` [kind, region, 4]."""
 
     logits: jax.Array
     boxes: jax.Array
@@ -67,7 +67,7 @@ class Neck(nn.Module):
         x = nn.Dense(WIDTH)(nn.Dropout(DROPOUT, broadcast_dims=(0, 1))(x, not train))
         x += nn.Dense(WIDTH)(2 * cell_boxes(side, 0)[:, :2] - 1).reshape(x.shape)
         x = self._with_neighbors(x)
-        # Whether a light is the left one shows only in the whole car.
+        # Telling a left light from a right one takes attention over the whole car.
         overview = pool_regions(x, jnp.array(WHOLE_PHOTO), OVERVIEW_BINS).reshape(1, -1, WIDTH)
         learned = Block(4, 2 * WIDTH, 1e-6, "float32")(overview, train) - overview
         x += jax.image.resize(learned.reshape(OVERVIEW_BINS, OVERVIEW_BINS, -1), x.shape, "linear")
@@ -101,6 +101,6 @@ def learned_proposals(cells: Detections) -> jax.Array:
 
 
 def pose_of(grid: jax.Array, box: jax.Array) -> jax.Array:
-    """Returns the object's coarsely pooled features at length one, for finding its neighbors."""
+    """Returns the object's coarsely pooled, unit-length features, for finding similar poses."""
     pooled = pool_regions(grid, box[None], POSE_BINS).ravel()
     return pooled * jax.lax.rsqrt(pooled @ pooled + 1e-12)

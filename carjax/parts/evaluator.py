@@ -34,7 +34,11 @@ MAX_PRIOR_PHOTOS = 10_000
 
 @dataclass(eq=False)
 class PartsEvaluator:
-    """Its methods take `inputs` for the table's rows, and the `stages` still to run on them."""
+    """Validates and tests a part model.
+
+    Its methods take `inputs`, which has pixels or cached features for the table's rows, and the
+    backbone `stages` that have yet to run on them.
+    """
 
     experiment: Experiment
     model: PartModel

@@ -13,7 +13,7 @@ PRIOR_EXPONENT = 0.1
 
 
 class Configuration(NamedTuple):
-    """For each kind, a box and its detector's score. An absent part's are NaN."""
+    """The chosen `boxes` [kind, 4] and their `scores` [kind], with NaN for an absent part."""
 
     boxes: Any
     scores: Any
@@ -22,7 +22,7 @@ class Configuration(NamedTuple):
 def log_constraint(
     constraint: str, candidates: Detections, priors: Priors, pose: jax.Array, slack: float
 ) -> jax.Array:
-    """Returns the log of the paper's Delta: [part, object candidate, part candidate]."""
+    """Returns the log geometric prior (the paper's Delta): [part, object box, part box]."""
     roots, parts = candidates.boxes[0][:, None], candidates.boxes[1:, None]
     sticks_out = ((parts - roots) * jnp.array([-1, -1, 1, 1])).max(-1) > slack
     table = jnp.where(sticks_out & (constraint != "null"), -jnp.inf, 0)

@@ -12,7 +12,7 @@ NEGATIVE_IOU, POSITIVE_IOU = 0.3, 0.7
 HARD_NEGATIVES = 8
 COPIES_OF_TRUTH, COPY_NOISE = 2, 0.12
 SAMPLED_PROPOSALS = 192
-CENTER_SPREAD = 1 / 6  # Of a box's size.
+CENTER_SPREAD = 1 / 6  # The deviation of the center target, as a fraction of a box's size.
 BOX_WEIGHT = 2.0
 MIN_VISIBLE = 0.4  # A part that is cropped to less than this fraction counts as absent.
 
@@ -24,7 +24,7 @@ def detector_losses(
     proposals: jax.Array | None,
     key: jax.Array,
 ) -> dict[str, jax.Array]:
-    """Returns the losses by name. With no `proposals`, there is one for learning to make them."""
+    """Returns the losses by name. If `proposals` is None, a further loss trains learned ones."""
     visible, truth = ~jnp.isnan(truth[:, 0]), jnp.nan_to_num(truth)
     noise_key, sample_key = jax.random.split(key)
     grid, losses = detectors.grid(features, True), {}
@@ -45,9 +45,9 @@ def detector_losses(
 
 
 def jitter(grid: jax.Array, boxes: tuple, amount: float, key: jax.Array) -> tuple:
-    """Crops a random window of a map, and moves `boxes`, the truth and the proposals, with it.
+    """Crops a random window of a feature map, and moves `boxes` (truth, proposals) to match.
 
-    That is a shift and a zoom which need no new pass of the backbone.
+    This augments by shift and zoom with no new pass of the backbone.
     """
     window = jnp.array([0, 0, 1, 1]) + amount * (jax.random.uniform(key, (4,)) - 0.5)
     origin, size = jnp.tile(window[:2], 2), jnp.tile(window[2:] - window[:2], 2)
@@ -58,7 +58,7 @@ def jitter(grid: jax.Array, boxes: tuple, amount: float, key: jax.Array) -> tupl
 
 
 def detection_loss(logits: jax.Array, ious: jax.Array) -> jax.Array:
-    """Binary cross-entropy with hard-negative mining, and soft targets between the two IoUs."""
+    """Returns binary cross-entropy with hard-negative mining. Targets rise linearly with IoU."""
     targets = ((ious - NEGATIVE_IOU) / (POSITIVE_IOU - NEGATIVE_IOU)).clip(0, 1)
     losses, negative = optax.sigmoid_binary_cross_entropy(logits, targets), targets == 0
     hardest, _ = jax.lax.top_k(losses * negative, min(HARD_NEGATIVES, losses.shape[-1]))

@@ -21,12 +21,12 @@ MODES = ("parts/", "parts/given_box/")
 
 
 class Counts(NamedTuple):
-    """One photo's outcomes, or with a first axis many photos'."""
+    """The outcomes for one photo. For many photos, each array has a leading photo axis."""
 
     visible: np.ndarray  # [kind]
-    nearest_proposal: np.ndarray  # [kind], as an IoU.
+    nearest_proposal: np.ndarray  # [kind]: the best proposal's IoU with the true box.
     reported: np.ndarray  # [mode, constraint, threshold, kind]
-    correct: np.ndarray  # The same.
+    correct: np.ndarray  # The same shape.
 
 
 def count_outcomes(model: PartModel, priors: Priors, found: Candidates, truth: jax.Array) -> Counts:

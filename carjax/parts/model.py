@@ -52,7 +52,7 @@ class Candidates(NamedTuple):
 class PartModel:
     """The object and part detectors on a backbone. A "kind" is the object or one of the parts.
 
-    `names` are the parts'. The fields after it are those of a config's `parts`.
+    `names` are the parts' names. The fields after it come from the config's `parts` section.
     """
 
     backbone: Backbone
@@ -103,7 +103,7 @@ class PartModel:
         return jax.jit(self.detectors.init)(jax.random.key(seed), features)["params"]
 
     def detect(self, params: Any, features: jax.Array, proposals: Any) -> Candidates:
-        """Runs the detectors on one photo's map at `stage`. Learned `proposals` are None."""
+        """Runs the detectors on one photo's feature map. With None, it makes its own proposals."""
         detectors = self.detectors.bind({"params": params})
         grid = detectors.grid(features, False)
         if proposals is None:
@@ -114,7 +114,7 @@ class PartModel:
     def locate(
         self, found: Candidates, priors: Priors, constraint: str, box: jax.Array, threshold: Any
     ) -> Configuration:
-        """Chooses one photo's boxes. `box` is the object's if that is given, and otherwise NaN."""
+        """Chooses one photo's boxes. `box` is a given object box, or NaN to detect the object."""
         candidates, slack = (
             with_object(found.candidates, box),
             SLACK_PIXELS / self.backbone.image_size,
@@ -155,7 +155,7 @@ class PartModel:
 
     @property
     def _slots(self) -> np.ndarray:
-        """[slot, kind]: where each kind's features go. Left and right share a slot."""
+        """A mask [slot, kind] of where each kind's features go. Left and right share a slot."""
         sideless = np.array([name.replace("left", "right") for name in self.kinds])
         return np.array([OBJECT, *dict.fromkeys(sideless[self.main_parts])])[:, None] == sideless
 

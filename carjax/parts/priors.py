@@ -21,7 +21,7 @@ class Mixture(NamedTuple):
 
     @classmethod
     def from_responsibilities(cls, points: jax.Array, responsibilities: jax.Array) -> Self:
-        """The M step: fits [component, point] weights over points [point, 4]."""
+        """The M step: fits `points` [point, 4], weighted by responsibilities [component, point]."""
         sizes = responsibilities.sum(-1) + 1e-9
         means = (responsibilities[..., None] * points).sum(1) / sizes[:, None]
         centered = points - means[:, None]
@@ -57,7 +57,13 @@ class Mixture(NamedTuple):
 
 
 class Priors(NamedTuple):
-    """`mixtures` and `layouts` are by part. A layout has each training photo's offsets, or NaN."""
+    """The geometric priors on parts.
+
+    Attributes:
+      mixtures: a mixture for each part.
+      layouts: [part, training photo, 4], the part's offsets from its object, or NaN if absent.
+      poses: [training photo, feature], by which the nearest neighbors are found.
+    """
 
     mixtures: Mixture
     layouts: jax.Array

@@ -52,7 +52,7 @@ def offsets(boxes: jax.Array, anchors: jax.Array) -> jax.Array:
 
 
 def moved(anchors: jax.Array, by: jax.Array) -> jax.Array:
-    """The inverse of `offsets`."""
+    """Applies offsets to anchor boxes. This is the inverse of `offsets`."""
     origin, unit = center_and_size(anchors)
     growth = jnp.exp(by[..., 2:].clip(-MAX_LOG_GROWTH, MAX_LOG_GROWTH))
     return around(origin + unit * by[..., :2], unit * growth)

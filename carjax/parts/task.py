@@ -33,7 +33,7 @@ from carjax.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-DETECTORS = "detectors"  # Their name among the training state's heads.
+DETECTORS = "detectors"  # The key of their parameters among the training state's heads.
 WITHOUT_PARTS = "without_parts"
 
 
@@ -55,7 +55,7 @@ class DetectorLoss(Loss):
 
 
 class PartsTask(Task):
-    """The detectors' task. With an `earlier` run's detectors, only the classifier is trained."""
+    """Trains the detectors, or takes an `earlier` run's, and then trains the classifier."""
 
     def __init__(
         self,

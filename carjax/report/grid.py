@@ -16,7 +16,10 @@ ACROSS, GAP, LINE = 4, 12, 16
 
 @dataclass(frozen=True)
 class Tile:
-    """`bars` are labels with their probabilities. `right` marks the heading as right or wrong."""
+    """One cell of an image grid: some JPEG pictures and their caption.
+
+    `bars` are labels with their probabilities. `right` marks the heading as right or wrong.
+    """
 
     pictures: list[bytes]
     heading: str

@@ -22,7 +22,7 @@ from carjax.report.tables import in_order
 
 WRONG = pl.col("score") == 0
 NEURONS, PHOTOS_PER_NEURON = 4, 5
-# From a photo and its box to a small saliency map.
+# A function from a photo and its box to a small saliency map.
 Explainer = Callable[[Photo, Any], np.ndarray]
 
 
@@ -168,7 +168,7 @@ class ImageGrids:
         return self.tested.photos["car"][row] or self._file_name(row)
 
     def _file_name(self, row: int) -> str:
-        """Returns no whole path, since the page is sent to other people."""
+        """Returns the file's name without its folders, since the page may be shared."""
         return PurePath(self.tested.photos["image"][row]).name
 
 

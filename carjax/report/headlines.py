@@ -97,7 +97,7 @@ def _pairs(tested: SavedPredictions) -> Iterator[Measure]:
 
 
 def _by_model(title: str, metric: str, scored: pl.DataFrame, noun: str) -> Measure:
-    """A model's photos tend to be right or wrong together, so the unit is the model."""
+    """Sums the scores by car model, since one model's photos tend to be right or wrong together."""
     group = pl.coalesce("car", pl.col("row").cast(pl.String))
     groups = scored.group_by(group).agg(pl.sum("score"), pl.len()).sort("car")
     models = scored["car"].drop_nulls().n_unique()

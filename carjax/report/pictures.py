@@ -1,4 +1,4 @@
-"""Small pictures of a run's photos, kept with the run so that its report outlives the data."""
+"""Thumbnails of a run's photos, saved with the run so that its report needs no data."""
 
 import io
 import logging
@@ -36,7 +36,7 @@ class Pictures:
         return self.made(f"photo {row}", lambda: self.crop(row))
 
     def made(self, name: str, make: Callable[[], Image.Image]) -> bytes:
-        """Returns the JPEG that is kept under `name`, and makes it first if there is none."""
+        """Returns the JPEG that is stored under `name`, calling `make` first if there is none."""
         if name not in self.kept:
             try:
                 self.kept[name] = jpeg(make())
@@ -55,7 +55,7 @@ class Pictures:
         return Photo.open(self._root / image), None if box[0] is None else tuple(box)
 
     def crop(self, row: int, side: int = SIDE) -> Image.Image:
-        """Returns what the network saw, in its true proportions."""
+        """Returns the crop that the network saw, at its original aspect ratio."""
         photo, box = self.source(row)
         cropper = Cropper(side, self.tested.about["margin"], "bicubic")
         x1, y1, x2, y2 = cropper.region(box, *photo.size)

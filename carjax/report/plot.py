@@ -25,7 +25,7 @@ STYLE: dict[Any, Any] = {
     "axes.titleweight": "bold",
     "legend.frameon": False,
     "legend.fontsize": 8,
-    "svg.fonttype": "none",  # The browser draws the text, in any script.
+    "svg.fonttype": "none",  # The browser draws the text, so any alphabet shows.
     "svg.hashsalt": "carjax",
     "pdf.fonttype": 42,
 }
@@ -38,7 +38,7 @@ class Plot(Figure):
         with matplotlib.rc_context(STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
             self.savefig(content := io.BytesIO(), format=format, dpi=150)
-        self.set_layout_engine("none")  # Laying out takes half of the time, and is now done.
+        self.set_layout_engine("none")  # Layout is slow, so later formats reuse this one.
         return content.getvalue()
 
     def _repr_png_(self) -> bytes:

@@ -143,7 +143,7 @@ def roc(tested: SavedPredictions, difficulty: str) -> Plot | None:
 
 
 def classical_scaling(points: np.ndarray) -> np.ndarray:
-    """Torgerson's multi-dimensional scaling of Euclidean distances, to a plane."""
+    """Projects to two dimensions by classical (Torgerson) multi-dimensional scaling."""
     left, lengths, _ = np.linalg.svd(points - points.mean(0), full_matrices=False)
     return (left * lengths)[:, :2]
 

@@ -16,7 +16,7 @@ from carjax.storage import atomic_write, read_json, write_json
 FOLDER = "evidence"
 TRUE_BOX = tuple(f"true_{edge}" for edge in BOX)
 SCHEMAS: dict[str, dict[str, Any]] = {
-    # One for each answer about each photo. `score` is 1 if right, or the size of the error.
+    # A row for each photo and answer. `score` is 1 or 0 for a class, or a measure's error.
     "answers": {
         "row": pl.Int64,
         **dict.fromkeys(("name", "truth", "predicted", "label"), pl.String),
@@ -46,7 +46,10 @@ SCHEMAS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class SavedPredictions:
-    """The tables refer to `photos` by `row`. The first `photos` have a row of `embeddings` each."""
+    """A run's per-example results, as tables that refer to `photos` by `row`.
+
+    `embeddings` has a row for each of the first `len(embeddings)` photos.
+    """
 
     about: dict[str, Any]
     photos: pl.DataFrame
@@ -121,7 +124,7 @@ class SavedPredictions:
 
     @property
     def finest(self) -> str | None:
-        """The name of the classifier's most exact answer, among those with labels if any has."""
+        """The name of the finest classifier level, such as `year`. Labelled ones come first."""
         answers = self.answers.remove("attribute")
         scored = answers.drop_nulls("score")
         names = (scored if len(scored) else answers)["name"].unique(maintain_order=True).to_list()

@@ -50,7 +50,10 @@ PUBLISHED: dict[tuple[str, str], Figures] = {
 
 
 def published_figures(dataset: dict[str, Any], pair_counts: dict[str, int]) -> Figures:
-    """`dataset` is as in metrics.json. Any other split, and the drawn sample, get none."""
+    """Returns the papers' figures by metric, given the `dataset` entry of a metrics.json.
+
+    An unofficial split, or the drawn sample, has none.
+    """
     figures = {} if dataset["synthetic"] else PUBLISHED.get((dataset["name"], dataset["split"]), {})
     if figures and dataset["name"] == "compcars" and set(pair_counts.values()) == {COMPCARS_PAIRS}:
         return figures | VERIFICATION

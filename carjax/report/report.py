@@ -27,7 +27,7 @@ from carjax.storage import write_bytes
 PathLike = str | os.PathLike[str]
 GROUPS = ("level", "viewpoint", "make")
 MAX_ATTRIBUTES = 12
-# A map takes 26 passes of the backbone, so a large backbone gets fewer maps.
+# A saliency map takes 26 passes of the backbone, so a large backbone gets fewer maps.
 MAX_MAPS, MAPPED_PARAMETERS = 4, 400_000_000
 
 
@@ -40,7 +40,7 @@ class Section:
 
 
 class Report:
-    """Plots are Matplotlib figures, or None where the run has nothing to show.
+    """A run's tables, plots and image grids. A plot is None if the run has nothing to show.
 
     Args:
       run: a finished run, or its folder.
@@ -189,7 +189,7 @@ class Report:
 
 
 def _without_folders(backbone: str) -> str:
-    """Drops a backbone's folders, since the page is sent to other people."""
+    """Drops the folders from a backbone's path, since the page may be shared."""
     kind, at, source = (
         ("", "", backbone) if Path(backbone).is_absolute() else backbone.partition("@")
     )

@@ -1,6 +1,6 @@
 """Occlusion saliency (Zeiler and Fergus 2014): which regions of a photo an answer depends on.
 
-Gradients would be cheaper, but a transformer's point at background tokens.
+Gradient saliency would be cheaper, but in a transformer it highlights background tokens.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from carjax.inference.embedder import Embedder
 from carjax.models.heads.tree import Tree
 from carjax.models.saved import SavedModel
 
-CELLS = 6  # Across the map. A cover is two cells wide.
+CELLS = 6  # The map is this many cells wide. Each occlusion covers two by two of them.
 
 
 class Saliency:
@@ -30,7 +30,7 @@ class Saliency:
         )
 
     def __call__(self, photo: Photo, box: Any) -> np.ndarray:
-        """Returns how far covering each cell lowers the answer's logit, from the smallest drop."""
+        """Returns [cell, cell]: how far occlusion lowers the answer's logit, minus the minimum."""
         pixels = photo.crop(self._embed.cropper, box)
         spans = np.eye(CELLS - 1, CELLS, dtype=bool) | np.eye(CELLS - 1, CELLS, 1, dtype=bool)
         covers = (spans[:, None, :, None] & spans[:, None]).reshape(-1, CELLS, CELLS)

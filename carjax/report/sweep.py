@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 SUMMARY = "sweep.json"
 OUTPUTS = (SUMMARY, "sweep.csv", "sweep.png", "sweep.pdf", "report.html")
 SPREAD = "/std"
-# The first of these that differs between the points ranks them.
+# By default, points are ranked by the first of these metrics that differs between them.
 HEADLINES = (
     "val/year/top1",
     "val/model/top1",
@@ -84,7 +84,7 @@ def summarize(rows: Sequence[Row], rank_by: str | None) -> tuple[pl.DataFrame, s
 
 
 def sweep_table(table: pl.DataFrame, rank_by: str | None) -> Table:
-    """Returns the settings, a few headline figures, and any of a plugin's. The CSV has them all."""
+    """Returns the table to show, with only the headline metrics and any plugin's."""
     shown = list(dict.fromkeys(filter(None, [rank_by, *_headlines(table)])))[:MAX_SHOWN]
     shown += [name for name in _plugin_metrics(table) if name not in shown][:MAX_SHOWN]
     metrics = [m for name in shown for m in (name, metric_name(name, "test")) if m in table.columns]
@@ -100,7 +100,7 @@ def sweep_table(table: pl.DataFrame, rank_by: str | None) -> Table:
 
 def plot_sweep(table: pl.DataFrame, metric: str) -> "Plot":
     """Plots a metric against the backbone's size or the swept number, or else by name."""
-    from carjax.report.plot import plotting  # Matplotlib is slow to start.
+    from carjax.report.plot import plotting  # Matplotlib is slow to import.
 
     fields = _fields(table)
     names = [printable(", ".join(row)) for row in table.select(fields).iter_rows()]

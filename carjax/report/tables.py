@@ -101,7 +101,7 @@ def _words(path: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Escapes the characters that would steer a terminal, or break an SVG file."""
+    """Escapes control characters, which a terminal would obey and which break an SVG file."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -111,7 +111,7 @@ def as_text(cell: str) -> str:
 
 
 def distinct_names(names: Iterable[str]) -> list[str]:
-    """Numbers any name that repeats an earlier one, as a user's column may: `level`, `level_2`."""
+    """Makes names unique by numbering the repeats: `level`, `level_2`."""
     distinct: dict[str, None] = {}
     for name in names:
         numbered = (f"{name}_{n}" if n > 1 else name for n in itertools.count(1))

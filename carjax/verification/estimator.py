@@ -21,7 +21,7 @@ class JointBayesian:
 
     Args:
       pca_size: dimensions to keep. By default all are, unless the rows are too few for that.
-      rounds: of EM.
+      rounds: the number of EM iterations.
       exact: False takes the 2012 paper's approximate update.
       smoothing: how much of the within-class covariance is added to the between-class one.
     """
@@ -39,7 +39,7 @@ class JointBayesian:
         self._verifier: JointBayesianModel | None = None
 
     def fit(self, features: ArrayLike, labels: ArrayLike) -> Self:
-        """`features` has a row an example. `labels` are numbers or strings, one a row."""
+        """Fits the model to `features` [row, dimension] and a number or string for each row."""
         matrix, labels = _finite(features), np.asarray(labels)
         if matrix.ndim != 2 or labels.shape != matrix.shape[:1]:
             raise CarjaxError(f"Expected a label a row, not {labels.shape} for {matrix.shape}.")
@@ -50,7 +50,7 @@ class JointBayesian:
             raise CarjaxError(f"Joint Bayesian cannot be fitted: {reason}.")
         if (matrix == matrix[firsts[classes]]).all():
             raise CarjaxError("Joint Bayesian cannot be fitted: no feature varies within a class.")
-        # Centered and scaled at the input's own precision, for float32 to hold what is left.
+        # Center and scale at the input's precision, so that float32 keeps small differences.
         self.mean_ = matrix.mean(0, dtype=np.float64).astype(matrix.dtype)
         spans = np.ptp(matrix, axis=0)
         size = min(self.pca_size or matrix.shape[1], largest_size(len(matrix), len(firsts)))
@@ -68,14 +68,14 @@ class JointBayesian:
         return self
 
     def score(self, first: ArrayLike, second: ArrayLike) -> np.ndarray:
-        """The log-likelihood ratio of each row of `first` with the same row of `second`."""
+        """Returns the log-likelihood ratio of each row of `first` with that row of `second`."""
         first, second = self._checked(first), self._checked(second)
         if first.ndim == second.ndim and first.shape != second.shape:
             raise CarjaxError(f"{first.shape} and {second.shape} do not pair up. See score_all.")
         return np.asarray(_score(self._fitted(), first, second))
 
     def score_all(self, first: ArrayLike, second: ArrayLike) -> np.ndarray:
-        """The log-likelihood ratios of every row of `first` with every row of `second`."""
+        """Returns the log-likelihood ratios of all pairs, as [row of `first`, row of `second`]."""
         first, second = np.atleast_2d(self._checked(first), self._checked(second))
         return np.asarray(_score_all(self._fitted(), first, second))
 
@@ -112,14 +112,14 @@ class JointBayesian:
 
 
 def why_unfittable(counts: np.ndarray) -> str | None:
-    """Given the number of rows in each class."""
+    """Returns why classes with these numbers of rows cannot be fitted, or None if they can."""
     if len(counts) < 2:
         return "it needs at least two classes"
     return "it needs a class with at least two examples" if counts.max() < 2 else None
 
 
 def largest_size(rows: int, classes: int) -> int:
-    """The most dimensions in which so many rows still give a sound within-class covariance."""
+    """Returns the largest PCA size at which W can still be estimated from this many rows."""
     return max((rows - classes) // 2, 1)
 
 

@@ -57,7 +57,7 @@ def read_source(settings: ConfigDict) -> Dataset:
         raise CarjaxError(f"data.source is one of {', '.join(SOURCES)}; not {settings.source!r}.")
     dataset = _read(_root(settings), settings)
     _refuse_unused(dataset, settings)
-    if dataset.reading:  # `repr` keeps the user's headers from steering a terminal.
+    if dataset.reading:  # `repr` escapes any control characters in the user's headers.
         lines = (f"\n  {source!r}: {meaning}" for source, meaning in dataset.reading.items())
         log.info("How the data was read (data.columns changes this):%s", "".join(lines))
     if (dataset.root.parent / SYNTHETIC_MARKER).exists():

@@ -30,7 +30,7 @@ LAYOUTS = {
 PREFIXES = ("bbox", "box", "boundingbox", "bb", "")
 BOX_WORD = "(?:bounding|b)?box(?:es)?"
 NUMBER = r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
-MAX_NORMALIZED = 1.5  # In pixels, a box with no larger number would be empty.
+MAX_NORMALIZED = 1.5  # Numbers up to this are normalized: as pixels, the box would be empty.
 
 
 @dataclass(frozen=True)

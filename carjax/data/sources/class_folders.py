@@ -147,7 +147,7 @@ def _is_level(root: Path, photo_counts: Counter[Folders], depth: int) -> bool:
     names = {path[depth] for path in deeper}
     if _are_years(deeper, depth):
         return True
-    if len(names) <= 1:  # One name tells no photos apart, unless there is nothing else.
+    if len(names) <= 1:  # A level with one name is a label only if there is no other.
         alone = not here or len({str(path[:depth]).casefold() for path in photo_counts}) == 1
         return alone and any(not CONTAINER.fullmatch(header_key(name)) for name in names)
     divided = {path[:depth] for path in deeper}

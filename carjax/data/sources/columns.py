@@ -137,7 +137,7 @@ def _is_split(column: Column) -> bool:
     if header_key(column.header) in SPLIT_FLAGS and holds_yes_or_no(column):
         return True
     if not column.text.str.contains_any(list(SPLIT_WORDS), ascii_case_insensitive=True).any():
-        return False  # A quick way out for most columns.
+        return False  # Most columns fail this quick test.
     splits = as_words(column).drop_nulls().replace_strict(SPLIT_WORDS, default=None)
     if splits.null_count():  # Under `class` or `type`, a train is a vehicle.
         is_label = header_meanings([column.header], {}) and splits.drop_nulls().n_unique() == 1
@@ -187,7 +187,7 @@ def read_labels(
         labels = _without_decimals(column.labels).replace("-1", None).str.to_uppercase()
         labels = labels.str.replace_all(r"[\s\p{Pd}·]", "")
         placeholder = labels.str.contains(PLACEHOLDERS) | ~labels.str.contains(r"\w")
-        if meaning in ("vin", "plate"):  # Unlike these, a numbered vehicle may well be 0.
+        if meaning in ("vin", "plate"):  # Zeros mean unknown here, but are a valid vehicle_id.
             placeholder |= labels.str.contains("^0+$")
         labels = labels.set(placeholder.fill_null(False), None)
     else:

@@ -84,7 +84,7 @@ def read_parquet(root: Path, settings: ConfigDict) -> Dataset:
 
 
 def as_text(path: Path, frame: pl.DataFrame, class_names: Mapping[str, Sequence[str]]) -> TextTable:
-    """Writes typed columns as text for the column reader. What is no label is left empty.
+    """Writes typed columns as text for the column reader. Other types are left empty.
 
     `class_names` name the numbers in some columns, which count from 0, with -1 for unknown.
     """

@@ -104,7 +104,8 @@ def _splits(root: Path, photos: Sequence[str], description: dict[str, Any]) -> l
     paths = folders_below(root, photos)
     of_folders = find_splits(Counter(paths))
     listed: dict[str, str] = {}  # By a photo's name, or by its folder.
-    for word, split in SPLIT_WORDS.items():  # Training comes first, and keeps what val repeats.
+    # A photo that is listed under both train and val stays in train.
+    for word, split in SPLIT_WORDS.items():
         entries = description.get(word) or []
         for entry in [entries] if isinstance(entries, str) else entries:
             place = root / str(entry).removeprefix("../")
