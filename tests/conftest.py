@@ -1,10 +1,12 @@
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 # Set before JAX is imported, and inherited by every process that a test starts.
 SCRATCH = tempfile.TemporaryDirectory(prefix="carjax-tests-")
@@ -81,6 +83,14 @@ def real():
     if not os.environ.get("CARJAX_TEST_DATA"):
         pytest.skip("CARJAX_TEST_DATA is unset")
     return Path(os.environ["CARJAX_TEST_DATA"])
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import numpy as np
 import polars as pl
 import pytest
 from conftest import QUICK, small
-from playwright.sync_api import sync_playwright
 from scipy.spatial.distance import pdist
 from scipy.stats import binomtest
 from sklearn.metrics import roc_curve
@@ -39,14 +38,6 @@ def odd_run(photos, tmp_path_factory):
     (folder / "data").rename(folder / "moved")
     carjax.Report(run, folder / "moved").write()
     return run
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.mark.parametrize("width", [1280, 375])

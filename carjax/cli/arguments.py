@@ -157,7 +157,7 @@ def _add_photo_commands(commands: Any) -> None:
     network.add_argument("--backbone", metavar="NAME")
     for command in (predict, embed):
         command.add_argument("photos", nargs="+", metavar="PHOTO_OR_DIR")
-    for command in (predict, verify, search, embed):
+    for command in (predict, verify, search, embed, _add_serve(commands)):
         command.add_argument(
             "--no-detect",
             dest="detect",
@@ -166,6 +166,20 @@ def _add_photo_commands(commands: Any) -> None:
         )
         command.add_argument("--detector", metavar="NAME", help="a DETR on the Hub or in a folder")
         command.add_argument("--precision", choices=("auto", "float32", "bfloat16", "int8"))
+
+
+def _add_serve(commands: Any) -> argparse.ArgumentParser:
+    serve = _command(commands, "serve", "serve:serve", "Answer over HTTP, and on a web page.")
+    _add_model_options(serve)
+    serve.add_argument("--gallery", type=Path, metavar="DIR", help="the photos for POST /search")
+    serve.add_argument("--host", default="127.0.0.1", help="by default, this machine only")
+    serve.add_argument("--port", type=int, default=8000, metavar="N", help="8000; 0 is any")
+    serve.add_argument("--token", help="that clients must send; by default, $CARJAX_TOKEN")
+    serve.add_argument("--no-token", action="store_true", help="let in anyone who reaches --host")
+    serve.add_argument(
+        "--queue-size", type=int, default=64, metavar="N", help="photos that may wait (64)"
+    )
+    return serve
 
 
 def _add_data_commands(commands: Any) -> None:
