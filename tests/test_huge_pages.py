@@ -31,3 +31,15 @@ def test_a_restart_keeps_arguments_input_and_the_users_settings(before, inside, 
         text=True,
     )
     assert output == f"{after} ['a b'] typed\n"
+
+
+@pytest.mark.parametrize("flag", [["-m", "pdb"], ["-mpdb"]])
+def test_a_debugger_keeps_its_breakpoints(tmp_path, flag):
+    (script := tmp_path / "script.py").write_text(SCRIPT.format(""))
+    output = subprocess.check_output(
+        [sys.executable, *flag, script],
+        env=os.environ | {"GLIBC_TUNABLES": ""},
+        input="break 6\ncontinue\nquit\n",
+        text=True,
+    )
+    assert "-> print(" in output
