@@ -8,18 +8,19 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import platformdirs
-from filelock import FileLock
+from filelock import FileLock, SoftFileLease
 
 from carjax.errors import CarjaxError
 
 # What follows a file's name while it is being written, as a glob pattern.
 DRAFT_SUFFIX = f".{'[0-9a-f]' * 32}.partial"
 NEARLY_FULL_BYTES = 65_536
+LEASE_SECONDS = 30
 
 
 def cache_folder(*parts: str) -> Path:
@@ -68,6 +69,24 @@ def atomic_write(path: Path) -> Iterator[Path]:
         remove(draft)
 
 
+@contextmanager
+def file_lock(path: Path, blocking: bool = True) -> Iterator[None]:
+    """Holds a lock that does not outlive its process. If not `blocking`, it may raise `Timeout`.
+
+    Some NFS and Lustre mounts have no locks. There it is a lease, which lapses without heartbeats.
+    """
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(path, blocking=blocking, fallback_to_soft=False))
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            timeout = -1 if blocking else 2 * LEASE_SECONDS
+            lease = SoftFileLease(f"{path}.lease", lease_duration=LEASE_SECONDS, timeout=timeout)
+            stack.enter_context(lease)
+        yield
+
+
 def create_once(path: Path, create: Callable[[Path], None]) -> None:
     """Has `create` write a file or folder of the cache, however many processes ask at one time.
 
@@ -88,7 +107,7 @@ def create_once(path: Path, create: Callable[[Path], None]) -> None:
 
     if is_whole():
         return
-    with writing_to(path.parent), FileLock(path.with_name(f".{path.name}.lock")):
+    with writing_to(path.parent), file_lock(path.with_name(f".{path.name}.lock")):
         if not is_whole():
             remove_drafts(path.parent, of=path.name)
             with atomic_write(path) as draft:

@@ -14,6 +14,8 @@ USER_CACHE = os.environ.get("CARJAX_CACHE", "")
 os.environ["CARJAX_CACHE"] = f"{SCRATCH.name}/cache"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{SCRATCH.name}/compiled")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# Many tests compare results exactly, or make several CPU devices. `benchmarks.gpu` checks a GPU.
+os.environ["JAX_PLATFORMS"] = "cpu"
 
 import carjax  # noqa: E402
 from carjax.cli.main import main  # noqa: E402

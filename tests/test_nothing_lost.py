@@ -1,10 +1,12 @@
-import socket
+import os
+import signal
 import time
 
 import jax
 import numpy as np
 import pytest
 from conftest import SMALL, finish, flags, launch, small
+from local_hosts import ended, slurm_variables
 
 import carjax
 from carjax import CarjaxError
@@ -19,9 +21,22 @@ TUNED = {
     "train.refit": False,
 }
 TUNED |= {"train.epochs": 3, "eval.every": 3, "verifier.pca_sizes": "8"}
+# A plugin that sends SIGTERM to process 1 alone, during its fourth step.
+PREEMPTED = """
+import os, signal
+from carjax.training.trainer import PhaseSetup
+
+def run(setup, state, run=PhaseSetup.run):
+    for count, result in enumerate(run(setup, state), 1):
+        if count == 4 and os.environ["SLURM_PROCID"] == "1":
+            signal.raise_signal(signal.SIGTERM)
+        yield result
+
+PhaseSetup.run = run
+"""
 
 
-def start(folder, *extra, devices=1, cache="cache", sample=None):
+def start(folder, *extra, devices=1, cache="cache", sample=None, variables=None):
     environment = {"JAX_NUM_CPU_DEVICES": str(devices), "CARJAX_CACHE": str(folder / cache)}
     changes = flags(SMALL | TUNED | {"data.root": sample})
     return launch(
@@ -31,7 +46,7 @@ def start(folder, *extra, devices=1, cache="cache", sample=None):
         folder / "run",
         *changes,
         *extra,
-        environment=environment,
+        environment=environment | (variables or {}),
     )
 
 
@@ -81,19 +96,42 @@ def test_four_devices_agree_with_one_and_a_second_launch_is_refused(tmp_path, un
     assert_same_results(moved.parent, unbroken, 1e-4)
 
 
-def test_two_processes_with_their_own_caches_agree_with_one(tmp_path, unbroken, sample):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        cluster = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--num_processes=2"]
-    hosts = [
-        start(tmp_path, *cluster, f"--process_id={n}", cache=f"cache{n}", sample=sample)
-        for n in (0, 1)
+def test_sigterm_saves_the_step_in_progress(tmp_path, unbroken):
+    def terminate(step, metrics):
+        signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit) as raised:
+        carjax.train(small(changes=TUNED), tmp_path / "run", terminate)
+    assert raised.value.code == 143
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    # The first step's loss is logged during the second.
+    assert Checkpoints(tmp_path / "run/checkpoints").step in (2, 3)
+    carjax.train(small(changes=TUNED), tmp_path / "run")
+    assert_same_results(tmp_path, unbroken, 0)
+
+
+def test_two_hosts_save_on_sigterm_and_resume_to_agree_with_one(tmp_path, unbroken, sample):
+    def host(n, *arguments, variables):
+        return start(tmp_path, *arguments, cache=f"cache{n}", sample=sample, variables=variables)
+
+    (tmp_path / "preempted.py").write_text(PREEMPTED)
+    plugin = {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
+    tasks = slurm_variables(nodes=2, tasks_per_node=1)
+    first = [
+        host(n, "--distributed", "--plugin=preempted", variables=task | plugin)
+        for n, task in enumerate(tasks)
     ]
-    try:
-        for host in hosts:
-            finish(host)
-    finally:
-        for host in hosts:
-            host.kill()
+    (status, output), (other_status, _) = ended(first)
+    assert status == other_status == 143, output
+    assert "Devices: 2 x cpu on 2 hosts" in output
+    assert "Saved step 4." in output
+
+    address = tasks[0]["JAX_COORDINATOR_BIND_ADDRESS"]
+    place = f"--coordinator={address}", "--num_processes=2"
+    variables = {"JAX_COORDINATOR_BIND_ADDRESS": address}
+    second = ended([host(n, *place, f"--process_id={n}", variables=variables) for n in (0, 1)])
+    assert [status for status, _ in second] == [0, 0], second
+    assert "resuming from step 4" in second[0][1]
     assert_same_results(tmp_path, unbroken, 1e-4)
 
 

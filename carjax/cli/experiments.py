@@ -1,12 +1,11 @@
 """The commands that take a config."""
 
-import logging
 import sys
 from argparse import Namespace
-
-import jax
+from contextlib import AbstractContextManager
 
 import carjax
+from carjax import cluster
 from carjax.cli.configs import config_of
 from carjax.cli.printing import print_run, print_table
 from carjax.devices import is_process_zero
@@ -16,20 +15,20 @@ from carjax.report.sweep import is_sweep_folder, rewrite_sweep_report, sweep_tab
 
 
 def train(arguments: Namespace) -> int:
-    _join_hosts(arguments)
-    if arguments.sweep or arguments.grid:
-        return _sweep(arguments)
-    if arguments.sweep_index is not None or arguments.rank_by:
-        raise CarjaxError("--sweep_index and --rank_by go with --sweep or --grid.")
-    run = carjax.train(config_of(arguments), arguments.workdir)
+    with _on_all_hosts(arguments):
+        if arguments.sweep or arguments.grid:
+            return _sweep(arguments)
+        if arguments.sweep_index is not None or arguments.rank_by:
+            raise CarjaxError("--sweep_index and --rank_by go with --sweep or --grid.")
+        run = carjax.train(config_of(arguments), arguments.workdir)
     if is_process_zero():
         print_run(run)
     return 0
 
 
 def evaluate(arguments: Namespace) -> None:
-    _join_hosts(arguments)
-    run = carjax.evaluate(arguments.run, config_of(arguments), arguments.workdir)
+    with _on_all_hosts(arguments):
+        run = carjax.evaluate(arguments.run, config_of(arguments), arguments.workdir)
     if is_process_zero():
         print_run(run)
 
@@ -69,16 +68,9 @@ def _sweep(arguments: Namespace) -> int:
     return int(bool(result.failures))
 
 
-def _join_hosts(arguments: Namespace) -> None:
+def _on_all_hosts(arguments: Namespace) -> AbstractContextManager[None]:
+    """Joins any other hosts, and returns the context in which they all run the command."""
     place = (arguments.coordinator, arguments.num_processes, arguments.process_id)
-    if not arguments.distributed and place == (None, None, None):
-        return
-    try:
-        jax.distributed.initialize(*place)
-    except ValueError as error:
-        raise CarjaxError(
-            f"Could not join the other hosts ({error}). Outside Slurm or MPI, give --coordinator,"
-            " --num_processes and --process_id."
-        ) from error
-    if not is_process_zero():
-        logging.getLogger("carjax").setLevel(logging.ERROR)
+    if arguments.distributed or place != (None, None, None):
+        cluster.join(*place)
+    return cluster.supervised()

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from carjax import sigterm
 from carjax.cli.arguments import parse
 from carjax.errors import CarjaxError
 from carjax.huge_pages import restart_with_huge_pages
@@ -31,6 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("carjax: interrupted. Finished work is kept.", file=sys.stderr)
         return INTERRUPTED
+    except sigterm.Terminated:
+        print("carjax: terminated. Finished work is kept.", file=sys.stderr)
+        return sigterm.STATUS
 
 
 def _set_up(plugins: list[str]) -> None:

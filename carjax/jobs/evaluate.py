@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 from ml_collections import ConfigDict
 
+from carjax.cluster import supervised
 from carjax.config.building import is_assigned
 from carjax.config.checks import checked
 from carjax.data.loading import load_dataset
@@ -31,13 +32,13 @@ from carjax.models.heads import Tree
 from carjax.models.network import Network
 from carjax.models.saved import SavedModel
 from carjax.parts.task import evaluate_part_model
-from carjax.progress import show_progress
 from carjax.training.classification import evaluate_model
 from carjax.training.task import Outcome
 
 log = logging.getLogger(__name__)
 
 
+@supervised()
 def evaluate(
     run: str | os.PathLike[str] | None,
     config: ConfigDict | str,
@@ -48,7 +49,6 @@ def evaluate(
     With None for the run, it tests the config's backbone zero-shot, given the data's class names.
     """
     config = checked(config)
-    show_progress()
     model = None if run is None else _saved_model(Path(run).expanduser(), config)
     trained, tuned = setup.seen_photos(run)
     dataset = with_detected_boxes(load_dataset(config.data), config.data)

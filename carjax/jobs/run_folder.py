@@ -10,21 +10,21 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from ml_collections import ConfigDict
 
 from carjax import migrations
 from carjax.config.building import default_config, flattened, is_assigned
-from carjax.devices import on_process_zero
+from carjax.devices import all_gather, on_process_zero
 from carjax.errors import CarjaxError
 from carjax.report.page import fragment
 from carjax.report.summary import METRICS, REPORT, read_summary
 from carjax.report.tables import result_tables
-from carjax.storage import fingerprint, read_json, remove_drafts, write_json, writing_to
+from carjax.storage import file_lock, fingerprint, read_json, remove_drafts, write_json, writing_to
 
 log = logging.getLogger(__name__)
 
-CONFIG, IDENTITY = "config.json", "identity.json"
+CONFIG, IDENTITY, LOCK = "config.json", "identity.json", ".carjax.lock"
 TRAINED_PHOTOS, TUNED_PHOTOS = "trained_photos.npy", "tuned_photos.npy"
 OUTPUTS = (
     *(CONFIG, IDENTITY, METRICS, REPORT, TRAINED_PHOTOS, TUNED_PHOTOS),
@@ -114,21 +114,26 @@ def former_settings(began: Mapping[str, Any], config: ConfigDict) -> dict[str, A
 
 @contextmanager
 def locked(workdir: Path) -> Iterator[None]:
-    """Holds the folder's lock. The operating system frees it when the process ends, however so."""
+    """Holds the folder's lock in process 0, and checks that every host sees that folder."""
 
     def acquire() -> None:
         try:
             with writing_to(workdir):
                 workdir.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(workdir / ".carjax.lock", blocking=False))
+                stack.enter_context(file_lock(workdir / LOCK, blocking=False))
         except Timeout as error:
             raise CarjaxError(
                 f"Another launch is already running in {workdir}. Use another --workdir, or wait."
+                f" If that launch's machine has crashed, remove {workdir / LOCK}."
             ) from error
         remove_drafts(workdir)
 
     with ExitStack() as stack:
         on_process_zero(acquire)
+        # Unlike a test for one file, these two calls refresh what an NFS client has cached.
+        workdir.mkdir(parents=True, exist_ok=True)
+        if not all(all_gather(any(workdir.glob(f"{LOCK}*")))):
+            raise CarjaxError("The hosts do not share the workdir. Choose one that they all see.")
         yield
 
 

@@ -14,18 +14,18 @@ from typing import Any
 import polars as pl
 from ml_collections import ConfigDict
 
+from carjax.cluster import supervised
 from carjax.config import override
 from carjax.config.building import SHORTHANDS, changed_fields, flattened
 from carjax.config.checks import checked
 from carjax.config.effects import refuse_unused, unused_settings
 from carjax.config.loading import run_config_file
-from carjax.devices import on_process_zero
+from carjax.devices import is_process_zero
 from carjax.errors import CarjaxError
 from carjax.jobs.evaluate import evaluate
 from carjax.jobs.run_folder import METRICS, Run, default_workdir, refuse_foreign_files
 from carjax.jobs.setup import training_config
 from carjax.jobs.train import TrainingJob
-from carjax.progress import show_progress
 from carjax.report.page import fragment
 from carjax.report.summary import read_summary
 from carjax.report.sweep import (
@@ -95,6 +95,7 @@ def grid(values: Mapping[str, Sequence[Any]], points: Iterable[Point] = ({},)) -
     )
 
 
+@supervised()
 def sweep(
     config: ConfigDict | str,
     points: Iterable[Point],
@@ -105,7 +106,6 @@ def sweep(
 ) -> Sweep:
     """Trains the unfinished points, or only the one at `index`, and tabulates all so far."""
     config = checked(config)
-    show_progress()
     points = _limited(points)
     if index is not None and not 0 <= index < len(points):
         raise CarjaxError(f"--sweep_index is from 0 to {len(points) - 1}, not {index}.")
@@ -124,10 +124,11 @@ def sweep(
     for n in range(len(points)) if index is None else [index]:
         log.info("Point %d of %d: %s", n + 1, len(points), describe(settings[n]))
         try:
-            if configs[n].eval.only:
-                run = evaluate(configs[n].init_from, configs[n], folders[n])
-            else:
-                run = TrainingJob(configs[n], folders[n], swept=points[n]).run()
+            with supervised():
+                if configs[n].eval.only:
+                    run = evaluate(configs[n].init_from, configs[n], folders[n])
+                else:
+                    run = TrainingJob(configs[n], folders[n], swept=points[n]).run()
             notices += [f"{describe(settings[n])}: {run.notice}"] if run.notice else []
         except Exception as error:  # If a point fails, even for lack of memory, the rest go on.
             log.error(
@@ -152,8 +153,8 @@ def sweep(
         notices.append("The points were not all made by the same version of carjax.")
     of_data = list(dict.fromkeys(filter(None, (s["dataset"].get("notice") for s in summaries))))
     notice = " ".join(of_data + notices[:MAX_NOTICES]) or None
-    if rows:
-        on_process_zero(lambda: write_sweep_report(workdir, table, rank_by, failures, notice))
+    if rows and is_process_zero():
+        write_sweep_report(workdir, table, rank_by, failures, notice)
     return Sweep(workdir, table, rank_by, failures, notice)
 
 

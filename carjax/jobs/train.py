@@ -13,6 +13,7 @@ import polars as pl
 from ml_collections import ConfigDict
 
 from carjax import migrations
+from carjax.cluster import supervised
 from carjax.config import override
 from carjax.config.effects import refuse_unused, unused_settings
 from carjax.data.loading import load_dataset
@@ -51,7 +52,6 @@ from carjax.models.network import Network
 from carjax.models.text import TextTower
 from carjax.parts.model import PartWeights
 from carjax.parts.task import PartsTask
-from carjax.progress import show_progress
 from carjax.storage import atomic_write, remove
 from carjax.training.classification import ClassificationTask
 from carjax.training.task import Outcome
@@ -61,6 +61,7 @@ from carjax.training.writers import Callback, MetricWriter
 log = logging.getLogger(__name__)
 
 
+@supervised()
 def train(
     config: ConfigDict | str,
     workdir: str | os.PathLike[str] | None = None,
@@ -73,7 +74,6 @@ def train(
       workdir: the run's folder. By default one under `runs/`, named by the config.
       callback: called with a step and a dict of metrics, for all that TensorBoard is sent.
     """
-    show_progress()
     config = setup.training_config(config)
     if config.eval.only:
         return evaluate(config.init_from, config, workdir)

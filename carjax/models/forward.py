@@ -1,6 +1,8 @@
 """The one batched forward pass: it runs any function, with no gradient, over any number of rows."""
 
 import copy
+import functools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
@@ -10,6 +12,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from carjax.devices import local_shard, make_mesh, replicate, replicated, shard
+from carjax.errors import CarjaxError
 from carjax.models import hardware
 from carjax.progress import progress_bar
 from carjax.threads import map_ahead
@@ -19,7 +22,21 @@ COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 CPU_BATCH_SIZE, ACCELERATOR_BATCH_SIZE = 2, 128
 
 
+# The process that first ran a model. A forked child inherits the cached value.
+_first_process = functools.cache(os.getpid)
+
+
+def refuse_fork() -> None:
+    """Raises in a forked child, which has none of JAX's threads and would wait for them forever."""
+    if os.getpid() != _first_process():
+        raise CarjaxError(
+            "A model cannot be used in a process that was forked after JAX started. Use threads,"
+            ' or start the workers with multiprocessing.get_context("spawn") and load it in each.'
+        )
+
+
 def on_cpu() -> bool:
+    refuse_fork()  # Every pass asks this first, before its weights are loaded or prepared.
     return hardware.target().platform == "cpu"
 
 
@@ -110,6 +127,7 @@ class Batched:
         return load(local_shard(rows) if self._mesh else rows)
 
     def _run(self, batch: Any) -> Any:
+        refuse_fork()
         return self.jitted(self._params, shard(batch, self._mesh) if self._mesh else batch)
 
     def _trimmed(self, results: Iterable[Any], count: int) -> Iterator[Any]:

@@ -7,8 +7,9 @@ function can trace any step for another machine.
 import functools
 from dataclasses import dataclass
 
-import jax
 from archspec.cpu.detect import detected_info
+
+from carjax.devices import first_device
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Hardware:
 @functools.cache
 def target() -> Hardware:
     """Describes this process's first device."""
-    device = jax.local_devices()[0]
+    device = first_device()
     if device.platform == "cpu":
         # Not `archspec.cpu.host()`, which drops features when a virtual machine hides another.
         return Hardware("cpu", cpu_features=frozenset(detected_info().features))

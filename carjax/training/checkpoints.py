@@ -51,7 +51,7 @@ class Checkpoints:
         items = {"state": ocp.args.StandardSave(arrays), "record": ocp.args.JsonSave(record)}
         size = sum(array.nbytes for array in arrays.values())
         with writing_to(self._folder, size + OVERHEAD_BYTES):
-            self._manager.save(step, args=ocp.args.Composite(**items))
+            self._manager.save(step, args=ocp.args.Composite(**items), force=True)
 
     def restore(self, like: TrainState) -> tuple[TrainState, History]:
         """Returns the last checkpoint on the host. Only the structure of `like` matters."""

@@ -14,9 +14,10 @@ import numpy as np
 import polars as pl
 from jax.sharding import Mesh
 
+from carjax import sigterm
 from carjax.data.masks import REFIT
 from carjax.data.splits import class_columns, class_numbers, model_numbers
-from carjax.devices import local_shard, make_mesh, on_any_host, replicate, replicated, shard
+from carjax.devices import all_gather, local_shard, make_mesh, replicate, replicated, shard
 from carjax.errors import CarjaxError
 from carjax.models.forward import COMPILER_OPTIONS
 from carjax.models.network import Variables
@@ -34,8 +35,7 @@ log = logging.getLogger(__name__)
 
 # Heads start at chance, where the loss is near ten.
 DIVERGED_LOSS = 1e4
-# Scalars are written this often. So often, too, do several hosts agree on whether to save.
-LOG_EVERY = 10
+LOG_EVERY = 10  # Steps.
 SHOWN_IN_LOG = ("/top1", "medium/joint_bayesian/eer", "val/parts/neighbors/pcp")
 
 
@@ -160,7 +160,7 @@ class _Loop:
                 self.writer(step, {f"train/{name}": value for name, value in values.items()})
                 logged_at = count, now
 
-        with progress_bar(phase.title, steps, "step", done, delay=0) as bar:
+        with sigterm.deferred(), progress_bar(phase.title, steps, "step", done, delay=0) as bar:
             for count, (state, scalars) in enumerate(self.setup.run(state), done + 1):  # noqa: B020
                 if pending:  # The step before this one, so that the device is not kept waiting.
                     pending.pop()()
@@ -168,7 +168,9 @@ class _Loop:
                 bar.update()
                 is_due = count == steps or count % (config.eval.every * epoch_steps) == 0
                 validates = phase.validates and is_due
-                if validates or count == steps or _checkpoint_is_due(config, count, saved_at):
+                is_overdue = time.monotonic() - saved_at >= 60 * config.train.checkpoint_minutes
+                is_overdue, stops = np.any(all_gather([is_overdue, sigterm.received()]), axis=0)
+                if validates or count == steps or is_overdue or stops:
                     pending.pop()()
                     if not _is_finite(state):
                         raise self._diverged(count, "the weights are not finite")
@@ -177,6 +179,9 @@ class _Loop:
                     self.checkpoints.save(self.start + count, state, self.history)
                     saved_at = time.monotonic()
                     logged_at = count, saved_at
+                if stops:
+                    log.warning("Saved step %d. The same command resumes.", self.start + count)
+                    raise sigterm.Terminated
         return state
 
     def _validate(self, state: TrainState, count: int, epoch: int) -> None:
@@ -195,12 +200,6 @@ class _Loop:
             + (f"The last good checkpoint, of step {kept}, is kept. " if kept else "")
             + "Lower train.learning_rate, in a new workdir."
         )
-
-
-def _checkpoint_is_due(config: Any, count: int, saved_at: float) -> bool:
-    if jax.process_count() > 1 and count % LOG_EVERY:
-        return False
-    return bool(on_any_host(time.monotonic() - saved_at >= 60 * config.train.checkpoint_minutes))
 
 
 @jax.jit
