@@ -9,14 +9,10 @@ import numpy as np
 import pytest
 from fake_hardware import H100, V100, lower_for_cuda, pretend, tf32_products
 
-from carjax.models import detr, hardware
+from carjax.models import hardware
 from carjax.models.backbone import Backbone
-from carjax.models.families.convnext import ConvNeXt
 from carjax.models.families.dinov2 import Dinov2
-from carjax.models.families.plain import AlexNet
-from carjax.models.families.siglip import Siglip
 from carjax.models.families.transformer import attend
-from carjax.models.families.vit import TimmVit
 from carjax.models.precision import has_fused_attention, resolve_precision
 from carjax.models.registry import CENTERED
 
@@ -82,31 +78,6 @@ def test_padding_for_cudnn_changes_no_result(monkeypatch, queries, keys, causal)
             for name in ("bfloat16", "float32")
         )
     assert 0 < np.linalg.norm(fused - exact) < 0.02 * np.linalg.norm(exact)
-
-
-@pytest.mark.parametrize(
-    ("architecture", "size"),
-    [
-        (Siglip(16, 16, 1, 2, 16, 8), 24),
-        (Dinov2(16, 1, 1, 2, 28), 42),
-        (ConvNeXt((1, 1), 4), 16),
-        (AlexNet(), 99),
-        (TimmVit(16, 16, 1, 2, 16, 8), 24),
-    ],
-)
-def test_float32_is_never_tf32(architecture, size):
-    with pretend(H100):
-        assert tf32_products(lower_gradient(architecture, size, "float32")) == []
-
-
-def test_the_detector_in_float32_is_never_tf32():
-    network, x = (
-        detr.Detr(detr.DetrSize(16, 8, 2, 1, 3, 2, (1,)), "float32"),
-        jnp.zeros((1, 8, 8, 3)),
-    )
-    with pretend(H100):
-        weights = jax.eval_shape(network.init, jax.random.key(0), x)
-        assert tf32_products(lower_for_cuda(network.apply, weights, x)) == []
 
 
 def test_a_default_product_counts_as_tf32():

@@ -3,6 +3,7 @@
 Arrays have a row for each kind of region: the object, and then the parts.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -11,6 +12,8 @@ import jax.numpy as jnp
 
 from carjax.models.families.transformer import Block
 from carjax.models.layers import Conv
+from carjax.models.network import unit_length
+from carjax.models.precision import HIGHEST
 from carjax.parts.regions import around, cell_boxes, center_and_size, moved, pool_regions
 
 WIDTH, HIDDEN, BINS, OVERVIEW_BINS, POSE_BINS = 128, 256, 4, 10, 3
@@ -19,6 +22,8 @@ PROPOSALS_PER_KIND = 8
 CONTEXT = 1.5  # A region is pooled at this many times its size.
 DROPOUT = 0.2
 WHOLE_PHOTO = ((0.0, 0.0, 1.0, 1.0),)
+
+Dense = partial(nn.Dense, precision=HIGHEST)
 
 
 class Detections(NamedTuple):
@@ -34,7 +39,7 @@ class Detectors(nn.Module):
     def setup(self) -> None:
         self.neck = Neck()
         self.cell_head = DetectionHead(self.kinds)
-        self.region_layers = [nn.Dense(HIDDEN), nn.Dense(HIDDEN)]
+        self.region_layers = [Dense(HIDDEN), Dense(HIDDEN)]
         self.region_head = DetectionHead(self.kinds)
 
     def __call__(self, features: jax.Array) -> tuple[Detections, Detections]:
@@ -64,8 +69,8 @@ class Neck(nn.Module):
     def __call__(self, features: jax.Array, train: bool) -> jax.Array:
         side = len(features)
         x = nn.LayerNorm(use_bias=False, use_scale=False)(features)
-        x = nn.Dense(WIDTH)(nn.Dropout(DROPOUT, broadcast_dims=(0, 1))(x, not train))
-        x += nn.Dense(WIDTH)(2 * cell_boxes(side, 0)[:, :2] - 1).reshape(x.shape)
+        x = Dense(WIDTH)(nn.Dropout(DROPOUT, broadcast_dims=(0, 1))(x, not train))
+        x += Dense(WIDTH)(2 * cell_boxes(side, 0)[:, :2] - 1).reshape(x.shape)
         x = self._with_neighbors(x)
         # Telling a left light from a right one takes attention over the whole car.
         overview = pool_regions(x, jnp.array(WHOLE_PHOTO), OVERVIEW_BINS).reshape(1, -1, WIDTH)
@@ -82,7 +87,7 @@ class DetectionHead(nn.Module):
 
     @nn.compact
     def __call__(self, features: jax.Array, regions: jax.Array) -> Detections:
-        outputs = nn.Dense(5 * self.kinds, kernel_init=nn.initializers.zeros)(features)
+        outputs = Dense(5 * self.kinds, kernel_init=nn.initializers.zeros)(features)
         outputs = outputs.reshape(-1, self.kinds, 5).swapaxes(0, 1)
         return Detections(outputs[..., 0], moved(regions, outputs[..., 1:] / 4))
 
@@ -102,5 +107,4 @@ def learned_proposals(cells: Detections) -> jax.Array:
 
 def pose_of(grid: jax.Array, box: jax.Array) -> jax.Array:
     """Returns the object's coarsely pooled, unit-length features, for finding similar poses."""
-    pooled = pool_regions(grid, box[None], POSE_BINS).ravel()
-    return pooled * jax.lax.rsqrt(pooled @ pooled + 1e-12)
+    return unit_length(pool_regions(grid, box[None], POSE_BINS).ravel())

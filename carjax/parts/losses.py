@@ -30,7 +30,7 @@ def detector_losses(
     grid, losses = detectors.grid(features, True), {}
     if proposals is None:
         cells = detectors.of_cells(grid)
-        losses["proposals"] = _proposal_loss(cells, truth, len(grid)) @ visible
+        losses["proposals"] = (_proposal_loss(cells, truth, len(grid)) * visible).sum()
         proposals = jax.lax.stop_gradient(learned_proposals(cells))
     else:
         proposals = jax.random.choice(sample_key, proposals, (SAMPLED_PROPOSALS,))

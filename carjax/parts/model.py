@@ -162,4 +162,5 @@ class PartModel:
     def _region_features(self, grid: jax.Array, boxes: jax.Array) -> jax.Array:
         """Returns the object's features, then each main part's, with zeros if it is absent."""
         pooled = pool_regions(unit_length(grid), jnp.nan_to_num(boxes), 1)[:, 0, 0]
-        return unit_length((self._slots & ~jnp.isnan(boxes[:, 0])) @ pooled).ravel()
+        slots = self._slots & ~jnp.isnan(boxes[:, 0])
+        return unit_length(jnp.matmul(slots, pooled, precision="highest")).ravel()

@@ -77,7 +77,8 @@ class Priors(NamedTuple):
 
     def of_neighbors(self, pose: jax.Array) -> Mixture:
         """Fits a Gaussian for each part, on the photos nearest in pose among those that show it."""
-        cosines = jnp.where(jnp.isnan(self.layouts[..., 0]), -jnp.inf, self.poses @ pose)
+        cosines = jnp.matmul(self.poses, pose, precision="highest")
+        cosines = jnp.where(jnp.isnan(self.layouts[..., 0]), -jnp.inf, cosines)
         cosines, nearest = jax.lax.top_k(cosines, min(NEIGHBORS, len(self.poses)))
         points = jnp.nan_to_num(jnp.take_along_axis(self.layouts, nearest[..., None], 1))
         return jax.vmap(Mixture.from_responsibilities)(

@@ -24,7 +24,8 @@ def pool_regions(grid: jax.Array, boxes: jax.Array, bins: int) -> jax.Array:
     """RoI pooling: returns each bin's mean, [box, bins, bins, channel]. Small bins interpolate."""
     down = _bin_weights(boxes[:, 1], boxes[:, 3], bins, grid.shape[0])
     across = _bin_weights(boxes[:, 0], boxes[:, 2], bins, grid.shape[1])
-    return jnp.einsum("rxw,rywc->ryxc", across, jnp.einsum("ryh,hwc->rywc", down, grid))
+    rows = jnp.einsum("ryh,hwc->rywc", down, grid, precision="highest")
+    return jnp.einsum("rxw,rywc->ryxc", across, rows, precision="highest")
 
 
 def _bin_weights(start: jax.Array, end: jax.Array, bins: int, cells: int) -> jax.Array:

@@ -141,11 +141,16 @@ def _cudnn_attention(
         x = jnp.pad(x.astype(jnp.bfloat16), [(0, 0), (0, x.shape[1] % 2), (0, 0)])
         return einops.rearrange(x, "n t (h d) -> n t h d", h=heads)
 
+    def lengths(count: int) -> jax.Array:
+        # These depend on the queries only so that they are split over the devices alike. Constant
+        # lengths would be replicated, and cuDNN would get the whole batch's beside its own rows.
+        return jnp.where(jnp.isnan(query[:, 0, 0]), jnp.int32(1), jnp.int32(count))
+
     padded = queries % 2 or keys % 2
     attended = jax.nn.dot_product_attention(
         *map(split_heads, (query, key, value)),
-        query_seq_lengths=jnp.full(batch, queries, jnp.int32) if padded else None,
-        key_value_seq_lengths=jnp.full(batch, keys, jnp.int32) if padded else None,
+        query_seq_lengths=lengths(queries) if padded else None,
+        key_value_seq_lengths=lengths(keys) if padded else None,
         is_causal=causal,
         implementation="cudnn",
     )
