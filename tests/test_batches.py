@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from carjax import threads
+from carjax.data import prefetch
 from carjax.threads import map_ahead
 from carjax.training.sampler import Sampler
 
@@ -41,3 +42,28 @@ def test_prefetching_is_capped_in_bytes():
     drawn = itertools.count()
     next(map_ahead(abs, drawn, workers=32, result_bytes=threads.PREFETCH_BYTES // 3))
     assert next(drawn) == 4
+
+
+@pytest.mark.parametrize("piece_bytes", [1, 40, 1000])
+def test_prefetching_in_pieces_gives_whole_batches_in_order(monkeypatch, piece_bytes):
+    monkeypatch.setattr(prefetch, "PIECE_BYTES", piece_bytes)
+    batches = [np.arange(7), np.arange(7, 14), np.arange(14, 16)]
+    loaded = prefetch.prefetch(lambda rows: {"twice": 2 * rows, "none": None}, batches, 3)
+    assert [batch["twice"].tolist() for batch in loaded] == [list(2 * rows) for rows in batches]
+    assert list(prefetch.prefetch(abs, [])) == []
+
+
+def test_every_thread_helps_with_a_batch_that_fills_the_memory_cap(monkeypatch):
+    monkeypatch.setattr(prefetch, "PIECE_BYTES", 16)
+    monkeypatch.setattr(threads, "PREFETCH_BYTES", 64)
+    together, asked = threading.Barrier(4, timeout=60), []
+
+    def load(rows):
+        if len(rows) > 1:
+            asked.extend(rows)
+            together.wait() if rows[0] < 8 else None
+        return rows.astype(np.int64)
+
+    endless = (np.arange(start, start + 8) for start in itertools.count(0, 8))
+    assert next(prefetch.prefetch(load, endless, 4)).tolist() == list(range(8))
+    assert len(asked) <= 16

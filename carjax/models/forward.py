@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from carjax.data.prefetch import concatenate, prefetch, row_count, slice_rows
 from carjax.devices import local_shard, make_mesh, replicate, replicated, shard
 from carjax.errors import CarjaxError
 from carjax.models import hardware
@@ -84,47 +85,47 @@ class Batched:
 
     def __call__(self, inputs: Any) -> Any:
         """Returns the results for rows that are all in memory, computed in this thread."""
-        count = len(jax.tree.leaves(inputs)[0])
-        batches = (
-            self._load(lambda rows: jax.tree.map(lambda array: array[rows], inputs), start, count)
-            for start in range(0, count, self.batch_size)
-        )
-        return _concatenate(self._trimmed(_fetch_one_behind(map(self._run, batches)), count))
+
+        def take(rows: np.ndarray) -> Any:
+            if rows[-1] - rows[0] == len(rows) - 1:  # With no padding, a view saves a copy.
+                return slice_rows(inputs, rows[0], rows[-1] + 1)
+            return jax.tree.map(lambda array: array[rows], inputs)
+
+        count = row_count(inputs)
+        results = _fetch_one_behind(self._run(take(rows)) for rows in self._rows(count))
+        return concatenate(self._trimmed(results, count))
 
     def over(self, load: Callable[[np.ndarray], Any], count: int, title: str) -> Any:
         """Returns all the results of `stream`, joined."""
-        return _concatenate(self.stream(load, count, title))
+        return concatenate(self.stream(load, count, title))
 
     def stream(
         self, load: Callable[[np.ndarray], Any], count: int, title: str, unit: str = "photo"
     ) -> Iterator[Any]:
         """Yields the results for rows 0 to `count` in batches. `load(rows)` runs in threads."""
-        starts, first = range(0, count, self.batch_size), self._load(load, 0, count)
-        size = sum(array.nbytes for array in jax.tree.leaves(first))
 
-        def load_batch(start: int) -> Any:
-            return self._load(load, start, count) if start else first
-
-        def load_and_run(start: int) -> Any:
-            return jax.device_get(self._run(load_batch(start)))
+        def load_and_run(rows: np.ndarray) -> Any:
+            return jax.device_get(self._run(load(rows)))
 
         if on_cpu() and self._mesh is None:  # One CPU device runs several batches side by side.
-            results = map_ahead(load_and_run, starts, None, self._workers, size)
+            size = self.batch_size * sum(x.nbytes for x in jax.tree.leaves(load(np.arange(1))))
+            results = map_ahead(load_and_run, self._rows(count), None, self._workers, size)
         else:  # Several devices must all see the batches in one order.
-            batches = map_ahead(load_batch, starts, None, self._workers, size)
+            batches = prefetch(load, self._rows(count), self._workers)
             results = _fetch_one_behind(map(self._run, batches))
         with progress_bar(title, count, unit) as bar:
             for result in self._trimmed(results, count):
-                bar.update(len(jax.tree.leaves(result)[0]))
+                bar.update(row_count(result))
                 yield result
 
-    def _load(self, load: Callable[[np.ndarray], Any], start: int, count: int) -> Any:
-        """Loads this host's part of the batch that begins at `start`, padded with the last row."""
-        size = self.batch_size if self._exact_size else self._devices
-        while size < count - start and size < self.batch_size:
-            size = min(4 * size, self.batch_size)
-        rows = np.arange(start, start + size).clip(max=count - 1)
-        return load(local_shard(rows) if self._mesh else rows)
+    def _rows(self, count: int) -> Iterator[np.ndarray]:
+        """Yields this host's rows of each batch. The last batch is padded with the last row."""
+        for start in range(0, count, self.batch_size):
+            size = self.batch_size if self._exact_size else self._devices
+            while size < count - start and size < self.batch_size:
+                size = min(4 * size, self.batch_size)
+            rows = np.arange(start, start + size).clip(max=count - 1)
+            yield local_shard(rows) if self._mesh else rows
 
     def _run(self, batch: Any) -> Any:
         refuse_fork()
@@ -132,7 +133,7 @@ class Batched:
 
     def _trimmed(self, results: Iterable[Any], count: int) -> Iterator[Any]:
         for left, result in zip(range(count, 0, -self.batch_size), results, strict=True):
-            yield jax.tree.map(lambda array, left=left: array[:left], result)
+            yield slice_rows(result, 0, left)
 
 
 def _fetch_one_behind(results: Iterable[Any]) -> Iterator[Any]:
@@ -143,7 +144,3 @@ def _fetch_one_behind(results: Iterable[Any]) -> Iterator[Any]:
         if len(waiting) > 1:
             yield jax.device_get(waiting.pop(0))
     yield from jax.device_get(waiting)
-
-
-def _concatenate(batches: Iterable[Any]) -> Any:
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *batches)

@@ -16,13 +16,13 @@ from jax.sharding import Mesh
 
 from carjax import sigterm
 from carjax.data.masks import REFIT
+from carjax.data.prefetch import prefetch
 from carjax.data.splits import class_columns, class_numbers, model_numbers
 from carjax.devices import all_gather, local_shard, make_mesh, replicate, replicated, shard
 from carjax.errors import CarjaxError
 from carjax.models.forward import COMPILER_OPTIONS
 from carjax.models.network import Variables
 from carjax.progress import progress_bar
-from carjax.threads import map_ahead
 from carjax.training.checkpoints import Checkpoints, History
 from carjax.training.head_init import HeadInit
 from carjax.training.losses import Batch
@@ -80,13 +80,14 @@ class PhaseSetup:
         balanced = everything.classes[rows] if config.train.balanced else None
         sampler = Sampler(rows, task.batch_size, config.seed, inputs.flips, balanced)
 
-        def load(step: int) -> Batch:
-            rows, flipped = map(local_shard, sampler.batch(step))
+        def load(sampled: tuple[np.ndarray, np.ndarray]) -> Batch:
+            rows, flipped = sampled
             batch = jax.tree.map(lambda array: array[rows], everything)
             return batch._replace(inputs=inputs.source.load(rows, flipped), flipped=flipped)
 
-        size = inputs.source.load(rows[:1]).nbytes * task.batch_size // jax.process_count()
-        return map_ahead(load, range(start, self.step.steps), None, config.data.workers, size)
+        sampled = map(sampler.batch, range(start, self.step.steps))
+        local = (jax.tree.map(local_shard, batch) for batch in sampled)
+        return prefetch(load, local, config.data.workers)
 
     def run(self, state: TrainState) -> Iterator[tuple[TrainState, Scalars]]:
         """Yields the state after each step, and that step's scalars, without waiting for them."""
