@@ -48,7 +48,7 @@ def how_to_enable(gpu: Gpu) -> str:
     if _installed_version("jax-cuda13-plugin"):  # It leaves out V100s, and drivers before 580.
         command = f"pip uninstall -y jax-cuda13-plugin jax-cuda13-pjrt && {command}"
     elif _installed_version("jax-cuda12-plugin") == version:
-        command += " && unset LD_LIBRARY_PATH"  # Other CUDA libraries there would be loaded first.
+        return f"Remove any other CUDA or cuDNN from LD_LIBRARY_PATH, and run: {command}"
     return f"To fix that, run: {command}"
 
 

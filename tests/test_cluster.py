@@ -78,7 +78,11 @@ def test_only_the_visible_gpus_count(machine, monkeypatch, chosen, uuids):
     [
         ("550.54.15", {}, 'run: pip install "jax[cuda12]==0.10.2"'),
         ("550.54.15", {"jax-cuda12-plugin": "0.7.2"}, 'run: pip install "jax[cuda12]==0.10.2"'),
-        ("550.54.15", {"jax-cuda12-plugin": "0.10.2"}, "&& unset LD_LIBRARY_PATH"),
+        (
+            "550.54.15",
+            {"jax-cuda12-plugin": "0.10.2"},
+            'PATH, and run: pip install "jax[cuda12]==0.10.2"',
+        ),
         ("550.54.15", {"jax-cuda13-plugin": "0.10.2"}, 'pjrt && pip install "jax[cuda12]==0.10.2"'),
         ("470.82.01", {}, "driver 525 or later."),
     ],

@@ -1,8 +1,12 @@
 import re
+import shutil
+import sys
+from types import SimpleNamespace
 
 import nbformat
 import pytest
 from conftest import REPOSITORY
+from IPython.core.inputtransformer2 import TransformerManager
 from nbclient import NotebookClient
 
 import carjax
@@ -32,3 +36,22 @@ def test_a_notebook_runs_on_the_public_api_and_shows_tables_and_pictures(path, r
     assert all({"text/html", "image/png"} & set(data) for data in shown)
     assert any("<table" in data.get("text/html", "") for data in shown)
     assert any("image/png" in data or "<img" in data["text/html"] for data in shown)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "last_command"),
+    [
+        (True, 'install --quiet "{SOURCE}" "jax[cuda12]"'),
+        (False, "uninstall --quiet --yes jax-cuda12-plugin jax-cuda12-pjrt"),
+    ],
+)
+def test_installing_on_colab_leaves_no_outdated_plugin(monkeypatch, gpu, last_command):
+    cells = [cell for path in NOTEBOOKS for cell in nbformat.read(path, 4).cells]
+    (source,) = {cell.source for cell in cells if "%pip" in cell.source}
+    monkeypatch.setattr(shutil, "which", lambda name: gpu)
+    monkeypatch.setitem(sys.modules, "google.colab", None)
+    commands = []
+    shell = SimpleNamespace(run_line_magic=lambda name, line: commands.append(line))
+    source = TransformerManager().transform_cell(source.replace('SOURCE = ""', 'SOURCE = "."'))
+    exec(source, {"get_ipython": lambda: shell})
+    assert commands[-1] == last_command
