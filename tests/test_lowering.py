@@ -185,7 +185,7 @@ def test_the_parts_steps(tmp_path, precision):
     changes = {"model.image_size": 32, "parts.batch_size": BATCH, "train.optimizer": "sgd"}
     experiment = experiment_of("part_rcnn", CLASSES_ONLY | TUNED | changes, tmp_path)
     with pretend(H100):
-        backbone = shortened(Dinov2(16, 1, 1, 2, 28), 28, precision)
+        backbone = shortened(Dinov2(16, 1, 1, 2, 56), 56, precision)
         stages = backbone.weight_shapes()
         task = PartsTask(with_backbone(experiment, backbone), stages, None, None)
         assert_suits_gpus(lower_training(task), precision)
