@@ -1,6 +1,9 @@
 """Lets a test run the hosts of a job as local processes, which meet on the loopback address."""
 
+import os
 import socket
+import subprocess
+import sys
 
 
 def slurm_variables(nodes, tasks_per_node):
@@ -19,6 +22,12 @@ def slurm_variables(nodes, tasks_per_node):
         job | {"SLURM_PROCID": str(task), "SLURM_LOCALID": str(task % tasks_per_node)}
         for task in range(nodes * tasks_per_node)
     ]
+
+
+def start_host(script, variables, *arguments):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    command = [sys.executable, "-c", script, *arguments]
+    return subprocess.Popen(command, env=os.environ | variables, text=True, **pipes)
 
 
 def ended(processes, seconds=300):

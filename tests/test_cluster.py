@@ -15,7 +15,7 @@ import jax
 import pytest
 from conftest import REPOSITORY
 from jax._src.clusters import ClusterEnv
-from local_hosts import ended, slurm_variables
+from local_hosts import ended, slurm_variables, start_host
 
 from carjax import CarjaxError, cluster, devices, gpus, storage
 
@@ -29,12 +29,6 @@ def collective():
     mesh = devices.make_mesh()
     return float(jax.jit(jax.numpy.sum)(devices.shard(np.ones(1), mesh)))
 """
-
-
-def start_host(script, variables):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    command = [sys.executable, "-c", PRELUDE + script]
-    return subprocess.Popen(command, env=os.environ | variables, text=True, **pipes)
 
 
 @pytest.fixture
@@ -176,7 +170,7 @@ def test_hosts_go_on_after_a_shared_error_and_all_end_on_a_lone_one(tmp_path):
 from pathlib import Path
 from carjax.jobs.run_folder import locked
 cluster.visible_gpus = lambda: [gpus.Gpu(f"GPU-{n}", "H100", "580") for n in range(4)]
-cluster.join()
+cluster.join(os.environ["JAX_COORDINATOR_BIND_ADDRESS"], 2, me)
 print("GPUs", jax.config.read("jax_cuda_visible_devices"), flush=True)
 
 def caught(action):
@@ -195,7 +189,10 @@ with cluster.supervised():
         raise CarjaxError("The disk is full.")
     collective()
 """
-    hosts = [start_host(script, task | {"FOLDER": str(tmp_path)}) for task in slurm_variables(1, 2)]
+    hosts = [
+        start_host(PRELUDE + script, task | {"FOLDER": str(tmp_path)})
+        for task in slurm_variables(1, 2)
+    ]
     for own, (status, output) in zip(("0,1", "2,3"), ended(hosts), strict=True):
         assert f"GPUs {own}\n" in output
         assert "Caught: division by zero" in output
@@ -215,9 +212,9 @@ with cluster.supervised():
     print("Sum:", collective())
 """
     first, second = slurm_variables(2, 1)
-    hosts = [start_host(script, first)]
+    hosts = [start_host(PRELUDE + script, first)]
     time.sleep(320)
-    for status, output in ended([*hosts, start_host(script, second)]):
+    for status, output in ended([*hosts, start_host(PRELUDE + script, second)]):
         assert status == 0, output
         assert "Sum: 2.0" in output
 

@@ -136,6 +136,15 @@ def with_backbone(experiment, backbone):
     return dataclasses.replace(experiment, network=network, feature_count=backbone.pooled_width)
 
 
+@pytest.fixture(autouse=True)
+def without_source_locations():
+    """Recording them takes much of the time of lowering."""
+    limit = jax.config.jax_traceback_in_locations_limit
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    yield
+    jax.config.update("jax_traceback_in_locations_limit", limit)
+
+
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     changes = CLASSES_ONLY | TUNED | {"heads.tree.structure": "flat", "train.optimizer": "sgd"}

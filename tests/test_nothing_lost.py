@@ -1,4 +1,3 @@
-import os
 import signal
 import time
 
@@ -6,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 from conftest import SMALL, finish, flags, launch, small
-from local_hosts import ended, slurm_variables
+from local_hosts import ended, slurm_variables, start_host
 
 import carjax
 from carjax import CarjaxError
@@ -21,9 +20,11 @@ TUNED = {
     "train.refit": False,
 }
 TUNED |= {"train.epochs": 3, "eval.every": 3, "verifier.pca_sizes": "8"}
-# A plugin that sends SIGTERM to process 1 alone, during its fourth step.
+# Runs a command twice. The first time, process 1 alone gets SIGTERM during its fourth step.
 PREEMPTED = """
-import os, signal
+import os, signal, sys
+from unittest import mock
+from carjax.cli.main import main
 from carjax.training.trainer import PhaseSetup
 
 def run(setup, state, run=PhaseSetup.run):
@@ -32,12 +33,14 @@ def run(setup, state, run=PhaseSetup.run):
             signal.raise_signal(signal.SIGTERM)
         yield result
 
-PhaseSetup.run = run
+with mock.patch.object(PhaseSetup, "run", run):
+    print("Status", main([*sys.argv[1:], "--distributed"]), flush=True)
+sys.exit(main(sys.argv[1:]))
 """
 
 
-def start(folder, *extra, devices=1, cache="cache", sample=None, variables=None):
-    environment = {"JAX_NUM_CPU_DEVICES": str(devices), "CARJAX_CACHE": str(folder / cache)}
+def start(folder, *extra, devices=1, sample=None):
+    environment = {"JAX_NUM_CPU_DEVICES": str(devices), "CARJAX_CACHE": str(folder / "cache")}
     changes = flags(SMALL | TUNED | {"data.root": sample})
     return launch(
         "--config",
@@ -46,7 +49,7 @@ def start(folder, *extra, devices=1, cache="cache", sample=None, variables=None)
         folder / "run",
         *changes,
         *extra,
-        environment=environment | (variables or {}),
+        environment=environment,
     )
 
 
@@ -111,27 +114,18 @@ def test_sigterm_saves_the_step_in_progress(tmp_path, unbroken):
 
 
 def test_two_hosts_save_on_sigterm_and_resume_to_agree_with_one(tmp_path, unbroken, sample):
-    def host(n, *arguments, variables):
-        return start(tmp_path, *arguments, cache=f"cache{n}", sample=sample, variables=variables)
-
-    (tmp_path / "preempted.py").write_text(PREEMPTED)
-    plugin = {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
-    tasks = slurm_variables(nodes=2, tasks_per_node=1)
-    first = [
-        host(n, "--distributed", "--plugin=preempted", variables=task | plugin)
-        for n, task in enumerate(tasks)
+    command = ["train", "--config", "compcars", "--workdir", tmp_path / "run"]
+    command += flags(SMALL | TUNED | {"data.root": sample})
+    hosts = [
+        start_host(PREEMPTED, task | {"CARJAX_CACHE": str(tmp_path / f"cache{n}")}, *command)
+        for n, task in enumerate(slurm_variables(nodes=2, tasks_per_node=1))
     ]
-    (status, output), (other_status, _) = ended(first)
-    assert status == other_status == 143, output
-    assert "Devices: 2 x cpu on 2 hosts" in output
-    assert "Saved step 4." in output
-
-    address = tasks[0]["JAX_COORDINATOR_BIND_ADDRESS"]
-    place = f"--coordinator={address}", "--num_processes=2"
-    variables = {"JAX_COORDINATOR_BIND_ADDRESS": address}
-    second = ended([host(n, *place, f"--process_id={n}", variables=variables) for n in (0, 1)])
-    assert [status for status, _ in second] == [0, 0], second
-    assert "resuming from step 4" in second[0][1]
+    results = ended(hosts)
+    for status, output in results:
+        assert status == 0, output
+        assert "Status 143" in output
+    for message in ("Devices: 2 x cpu on 2 hosts", "Saved step 4.", "resuming from step 4"):
+        assert message in results[0][1]
     assert_same_results(tmp_path, unbroken, 1e-4)
 
 
