@@ -27,6 +27,7 @@ _MODULES = {
     "register_source": "data.sources",
     "show": "jobs.explore",
     "sweep": "jobs.sweep",
+    "track": "video",
     "train": "jobs.train",
 }
 __all__ = list(_MODULES)

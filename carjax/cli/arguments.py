@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import carjax
+from carjax.video import DETECT_EVERY
 
 FIELD_PREFIX = "--config."
 FIELDS_HELP = "Any field of the config can be set too, as in --config.train.epochs=5."
@@ -122,13 +123,22 @@ def _add_model_options(command: argparse.ArgumentParser) -> None:
 
 
 def _add_photo_commands(commands: Any) -> None:
-    predict = _command(commands, "predict", "photos:predict", "Name every car in some photos.")
+    predict = _command(commands, "predict", "photos:predict", "Name the cars in photos or videos.")
     _add_model_options(predict)
     predict.add_argument(
         "--draw", type=Path, metavar="DIR", help="save copies with boxes and names"
     )
+    predict.add_argument(
+        "--detect-every",
+        type=float,
+        default=DETECT_EVERY,
+        metavar="SECONDS",
+        help="in a video (%(default)s)",
+    )
     formats = predict.add_mutually_exclusive_group()
-    formats.add_argument("--json", action="store_true", help="one line a photo")
+    formats.add_argument(
+        "--json", action="store_true", help="one line a photo, or a video's vehicle"
+    )
     formats.add_argument("--csv", action="store_true", help="one row a car")
 
     verify = _command(commands, "verify", "photos:verify", "Are two cars of the same model?")

@@ -1,5 +1,6 @@
 """The commands that take photos: predict, verify, search and embed."""
 
+import itertools
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import numpy as np
 
 from carjax.cli.printing import print_table
 from carjax.cli.records import Record, print_csv, print_json, print_tables
+from carjax.cli.videos import TRACK_COLUMNS, video_records
 from carjax.config.defaults import DEFAULT_DETECTOR
 from carjax.data.files import DRAWN_SUFFIX
 from carjax.errors import CarjaxError
@@ -20,6 +22,7 @@ from carjax.inference.predictor import Predictor
 from carjax.progress import progress_bar
 from carjax.report.tables import Table, printable
 from carjax.storage import atomic_write, cache_folder, file_stamp, fingerprint, write_bytes
+from carjax.video import check_video_options, is_video
 
 
 def load_predictor(arguments: Namespace) -> Predictor:
@@ -29,25 +32,47 @@ def load_predictor(arguments: Namespace) -> Predictor:
 
 
 def predict(arguments: Namespace) -> int:
+    if has_video := any(map(is_video, arguments.photos)):
+        check_video_options(arguments.detect_every)
+        if not arguments.detect:
+            raise CarjaxError("A video's vehicles are tracked by detection. Drop --no-detect.")
     predictor = load_predictor(arguments)
     failures = 0
 
     def records() -> Iterator[Record]:
         nonlocal failures
-        for record in predictor.stream(arguments.photos, arguments.detect):
-            failures += "error" in record
-            if arguments.draw and "cars" in record:
-                record["drawn"] = _save_drawn(record, arguments.draw)
-            yield record
+        for are_videos, paths in itertools.groupby(arguments.photos, is_video):
+            read = _video_records if are_videos else _photo_records
+            for record in read(predictor, list(paths), arguments):
+                failures += "error" in record
+                yield record
 
     if arguments.json:
         print_json(records())
     elif arguments.csv:
         parts = predictor.model.parts
-        print_csv(records(), predictor.heads, parts.settings["names"] if parts else [])
+        part_names = parts.settings["names"] if parts else []
+        print_csv(records(), predictor.heads, part_names, TRACK_COLUMNS if has_video else ())
     else:
         print_tables(records())
-    return _exit_status(failures)
+    return _exit_status(failures, "files" if has_video else "photos")
+
+
+def _photo_records(
+    predictor: Predictor, paths: list[str], arguments: Namespace
+) -> Iterator[Record]:
+    for record in predictor.stream(paths, arguments.detect):
+        if arguments.draw and "cars" in record:
+            record["drawn"] = _save_drawn(record, arguments.draw)
+        yield record
+
+
+def _video_records(
+    predictor: Predictor, paths: list[str], arguments: Namespace
+) -> Iterator[Record]:
+    for video in paths:
+        drawn = arguments.draw and _drawn_path(video, arguments.draw).with_suffix(".mp4")
+        yield from video_records(predictor, video, drawn, arguments)
 
 
 def verify(arguments: Namespace) -> None:
@@ -133,16 +158,20 @@ def _load(arguments: Namespace, **options: Any) -> Predictor:
     return load(arguments.run, detector=detector, precision=arguments.precision, **options)
 
 
-def _exit_status(failures: int) -> int:
+def _exit_status(failures: int, what: str = "photos") -> int:
     if failures:
-        print(f"carjax: error: photos that could not be used: {failures}.", file=sys.stderr)
+        print(f"carjax: error: {what} that could not be used: {failures}.", file=sys.stderr)
     return int(failures > 0)
 
 
+def _drawn_path(original: str, folder: Path) -> Path:
+    """Returns a name that has a hash of the original's path, so that it replaces no other file."""
+    path = Path(original)
+    return folder / f"{path.stem}-{fingerprint(str(path.resolve()))[:8]}{DRAWN_SUFFIX}"
+
+
 def _save_drawn(record: Record, folder: Path) -> str:
-    """Saves a copy whose name has a hash of the path, so that it replaces no other file."""
-    photo = Path(record["image"])
-    copy = folder / f"{photo.stem}-{fingerprint(str(photo.resolve()))[:8]}{DRAWN_SUFFIX}"
+    copy = _drawn_path(record["image"], folder)
     with atomic_write(copy) as draft:
-        draw(photo, record["cars"]).save(draft, "JPEG", quality=92)
+        draw(record["image"], record["cars"]).save(draft, "JPEG", quality=92)
     return str(copy)

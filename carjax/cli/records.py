@@ -20,20 +20,22 @@ def print_json(records: Iterable[Record]) -> None:
         print(json.dumps(record), flush=True)
 
 
-def print_csv(records: Iterable[Record], heads: Iterable[Head], parts: Sequence[str]) -> None:
-    """Prints a row for each car, and one for a photo that has none."""
+def print_csv(
+    records: Iterable[Record], heads: Iterable[Head], parts: Sequence[str], keys: Sequence[str] = ()
+) -> None:
+    """Prints a row for each car, and one for a photo that has none. `keys` are further columns."""
     answers = list(
         dict.fromkeys((name, head.attribute) for head in heads for name in head.answer_names)
     )
     headings = [column for name, _ in answers for column in (name, f"{name}_probability")]
     # carjax's own columns are named first, so that they keep their names beside a user's.
-    own = ["image", *BOX, *STATUS]
+    own = ["image", *keys, *BOX, *STATUS]
     headings = distinct_names([*own, *headings, *parts])[len(own) :]
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(map(as_text, ["image", *BOX, *headings, *STATUS]))
+    writer.writerow(map(as_text, ["image", *keys, *BOX, *headings, *STATUS]))
     for record in records:
         for car in record.get("cars") or [{}]:
-            cells = [record["image"], *car.get("box", [None] * len(BOX))]
+            cells = [record["image"], *map(car.get, keys), *car.get("box", [None] * len(BOX))]
             for name, is_attribute in answers:
                 answer = (car.get("attributes", {}) if is_attribute else car).get(name, {})
                 cells += [answer.get("label", answer.get("value")), answer.get("probability")]
@@ -66,6 +68,9 @@ def _cells(car: Record) -> dict[str, str]:
         return f"{answer['label']} ({answer['probability']:.0%})"
 
     cells = {n: shown(a) for n, a in car.items() if isinstance(a, dict) and n != "attributes"}
+    if "track" in car:
+        seconds = "{first_time:.1f} to {last_time:.1f}".format_map(car)
+        cells = {"track": str(car["track"]), "seconds": seconds} | cells
     if levels := [level for level in LEVELS if level in car]:
         trusted = "only the make" if car["level"] == "make" else car["level"] or "nothing"
         cells["trusted"] = trusted + ", unlike any trained on" * bool(car["unfamiliar"])

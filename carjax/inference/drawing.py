@@ -32,6 +32,7 @@ def draw(photo: PhotoLike, cars: list[dict[str, Any]]) -> Image.Image:
             pen.rectangle(car["box"], outline=PAPER)  # Mere guesses would bury the answers.
             continue
         caption = ", ".join(filter(None, [trusted_name(car), car.get("color", {}).get("label")]))
+        caption = f"#{car['track']} {caption}" if "track" in car else caption
         pen.rectangle(car["box"], outline=PAPER, width=max(2, size // 7))
         if not caption:
             continue
