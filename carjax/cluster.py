@@ -74,11 +74,12 @@ def divide_gpus(visible: list[list[str]]) -> list[range]:
             )
     each = min(len(gpus) // visible.count(gpus) for gpus in visible)
     total = len({uuid for gpus in visible for uuid in gpus})
-    if each * len(visible) < total:
+    if (idle := total - each * len(visible)) and is_process_zero():
         log.warning(
             "%d of %d GPUs will be idle, since every process takes the same number."
             " Start one process for each GPU.",
-            *(total - each * len(visible), total),
+            idle,
+            total,
         )
     turns = [visible[:process].count(gpus) for process, gpus in enumerate(visible)]
     return [range(turn * each, (turn + 1) * each) for turn in turns]
@@ -115,7 +116,8 @@ def _log_devices() -> None:
         log.warning(
             "The Slurm job has %d nodes, and this run leaves %d of them idle. To use them all,"
             " start it with srun and --distributed.",
-            *(nodes, nodes - hosts),
+            nodes,
+            nodes - hosts,
         )
     wanted = CORES_PER_GPU * jax.local_device_count()
     if device.platform == "gpu" and "SLURM_JOB_ID" in os.environ and cores < wanted:
