@@ -88,7 +88,7 @@ def file_lock(path: Path, blocking: bool = True) -> Iterator[None]:
 
 
 def create_once(path: Path, create: Callable[[Path], None]) -> None:
-    """Has `create` write a file or folder of the cache, however many processes ask at one time.
+    """Calls `create` to write a file or folder of the cache, once, even if many processes ask.
 
     It is written again if any file of it has since been changed or removed.
     """
@@ -99,16 +99,16 @@ def create_once(path: Path, create: Callable[[Path], None]) -> None:
         statuses = map(Path.stat, sorted(walk) if path.is_dir() else [path])
         return fingerprint([(status.st_size, status.st_mtime_ns) for status in statuses]).encode()
 
-    def is_whole() -> bool:
+    def is_intact() -> bool:
         try:
             return record.read_bytes() == stamp()
         except FileNotFoundError:
             return False
 
-    if is_whole():
+    if is_intact():
         return
     with writing_to(path.parent), file_lock(path.with_name(f".{path.name}.lock")):
-        if not is_whole():
+        if not is_intact():
             remove_drafts(path.parent, of=path.name)
             with atomic_write(path) as draft:
                 create(draft)

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -132,7 +131,10 @@ class Trainer:
 
 @dataclass
 class _Loop:
-    """One phase: it logs, validates and saves. `start` counts the steps of the earlier phases."""
+    """Runs one phase, and logs, validates and saves. `start` counts the earlier phases' steps.
+
+    In its methods, `count` is the number of this phase's steps that are done.
+    """
 
     setup: PhaseSetup
     checkpoints: Checkpoints
@@ -140,50 +142,67 @@ class _Loop:
     writer: MetricWriter
     start: int
 
+    def __post_init__(self) -> None:
+        self._config, self._steps = self.setup.task.experiment.config, self.setup.step.steps
+        phase = self.setup.phase
+        self._epoch_steps = self._steps // phase.epochs
+        self._epoch_losses = self.history.losses.setdefault(phase.title, [0.0] * phase.epochs)
+
     def run(self, state: TrainState) -> TrainState:
-        task, phase, steps = self.setup.task, self.setup.phase, self.setup.step.steps
-        config, done, epoch_steps = task.experiment.config, int(state.step), steps // phase.epochs
-        losses = self.history.losses.setdefault(phase.title, [0.0] * phase.epochs)
-        saved_at = time.monotonic()
-        logged_at = done, saved_at
-        pending: list[partial] = []
-
-        def record(count: int, scalars: Scalars) -> None:
-            nonlocal logged_at
-            values = {name: float(value) for name, value in jax.device_get(scalars).items()}
-            if not values["loss"] < DIVERGED_LOSS:
-                raise self._diverged(count, f"the loss is {values['loss']:.3g}")
-            losses[(count - 1) // epoch_steps] += values["loss"] / epoch_steps
-            bar.set_postfix(loss=f"{values['loss']:.3f}", refresh=False)
-            if (step := self.start + count) % LOG_EVERY == 0 or count in (1, steps):
-                photos, now = (count - logged_at[0]) * task.batch_size, time.monotonic()
-                values["photos_per_second"] = photos / max(now - logged_at[1], 1e-9)
-                self.writer(step, {f"train/{name}": value for name, value in values.items()})
-                logged_at = count, now
-
-        with sigterm.deferred(), progress_bar(phase.title, steps, "step", done, delay=0) as bar:
+        phase, done = self.setup.phase, int(state.step)
+        self._restart_clocks(done)
+        previous = None  # A step's scalars are read during the next, so that no device waits.
+        bar = progress_bar(phase.title, self._steps, "step", done, delay=0)
+        with sigterm.deferred(), bar:
             for count, (state, scalars) in enumerate(self.setup.run(state), done + 1):  # noqa: B020
-                if pending:  # The step before this one, so that the device is not kept waiting.
-                    pending.pop()()
-                pending.append(partial(record, count, scalars))
+                if previous is not None:
+                    self._record(count - 1, previous, bar)
+                previous, is_last = scalars, count == self._steps
                 bar.update()
-                is_due = count == steps or count % (config.eval.every * epoch_steps) == 0
-                validates = phase.validates and is_due
-                is_overdue = time.monotonic() - saved_at >= 60 * config.train.checkpoint_minutes
-                is_overdue, stops = np.any(all_gather([is_overdue, sigterm.received()]), axis=0)
-                if validates or count == steps or is_overdue or stops:
-                    pending.pop()()
-                    if not _is_finite(state):
-                        raise self._diverged(count, "the weights are not finite")
-                    if validates:
-                        self._validate(state, count, count // epoch_steps)
-                    self.checkpoints.save(self.start + count, state, self.history)
-                    saved_at = time.monotonic()
-                    logged_at = count, saved_at
+                ends_interval = count % (self._config.eval.every * self._epoch_steps) == 0
+                validates = phase.validates and (is_last or ends_interval)
+                is_overdue, stops = self._reasons_to_save()
+                if validates or is_last or is_overdue or stops:
+                    self._record(count, scalars, bar)
+                    previous = None
+                    self._save(state, count, validates)
                 if stops:
                     log.warning("Saved step %d. The same command resumes.", self.start + count)
                     raise sigterm.Terminated
         return state
+
+    def _restart_clocks(self, count: int) -> None:
+        self._saved_at = self._logged_at = time.monotonic()
+        self._logged_count = count
+
+    def _reasons_to_save(self) -> np.ndarray:
+        """Returns whether any host finds a checkpoint overdue, and whether any has had SIGTERM."""
+        is_overdue = time.monotonic() - self._saved_at >= 60 * self._config.train.checkpoint_minutes
+        return np.any(all_gather([is_overdue, sigterm.received()]), axis=0)
+
+    def _record(self, count: int, scalars: Scalars, bar: Any) -> None:
+        """Waits for a step's scalars, checks its loss, and now and then writes them."""
+        values = {name: float(value) for name, value in jax.device_get(scalars).items()}
+        if not values["loss"] < DIVERGED_LOSS:
+            raise self._diverged(count, f"the loss is {values['loss']:.3g}")
+        self._epoch_losses[(count - 1) // self._epoch_steps] += values["loss"] / self._epoch_steps
+        bar.set_postfix(loss=f"{values['loss']:.3f}", refresh=False)
+        if (step := self.start + count) % LOG_EVERY == 0 or count in (1, self._steps):
+            photos, now = (
+                (count - self._logged_count) * self.setup.task.batch_size,
+                time.monotonic(),
+            )
+            values["photos_per_second"] = photos / max(now - self._logged_at, 1e-9)
+            self.writer(step, {f"train/{name}": value for name, value in values.items()})
+            self._logged_count, self._logged_at = count, now
+
+    def _save(self, state: TrainState, count: int, validates: bool) -> None:
+        if not _is_finite(state):
+            raise self._diverged(count, "the weights are not finite")
+        if validates:
+            self._validate(state, count, count // self._epoch_steps)
+        self.checkpoints.save(self.start + count, state, self.history)
+        self._restart_clocks(count)
 
     def _validate(self, state: TrainState, count: int, epoch: int) -> None:
         evaluation, self.history.calibration = self.setup.task.validate(state.result())
