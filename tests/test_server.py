@@ -251,6 +251,10 @@ def test_large_stalled_and_broken_uploads_end_and_give_back_their_places(monkeyp
     with started(StandIn(), queue_size=2) as client:
         too_large = begin_upload(client, 64_000_001).getresponse()
         assert too_large.status == 413 and b"64 MB" in too_large.read()
+        # This client sends it all before it reads, and then expects the connection to close.
+        hasty = http.client.HTTPConnection(client.base_url.host, client.base_url.port)
+        hasty.request("POST", "/predict", bytes(64_000_001), {"Connection": "close"})
+        assert hasty.getresponse().status == 413
         broken = begin_upload(client, 1000, b"start")
         wait_for_queue(client, 1)
         broken.close()

@@ -19,7 +19,7 @@ from carjax.inference.predictor import Predictor
 from carjax.server.access import Access
 from carjax.server.monitoring import Monitor
 from carjax.server.service import Service
-from carjax.server.uploads import UploadQueue
+from carjax.server.uploads import UploadQueue, with_lingering_close
 
 PAGE = Path(__file__).parent / "page"
 PAGE_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src blob: data:"}
@@ -58,6 +58,7 @@ def create_app(
     service = Service(predictor, gallery, detect, monitor.batch_sizes.observe)
     app = FastAPIOffline(title="carjax", version=carjax.__version__, redoc_url=None)
     app.middleware("http")(monitor.measure)
+    app.add_middleware(with_lingering_close)
     for kind in (CarjaxError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _error_response)
     guarded = APIRouter(dependencies=[Depends(access.check_request)])

@@ -2,16 +2,16 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
 from fastapi import HTTPException, Request
 from starlette.datastructures import UploadFile
-from starlette.types import Message
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 MAX_BODY_BYTES = 64_000_000
 MAX_QUEUED_BYTES = 8 * MAX_BODY_BYTES
-STALLED_SECONDS = 30
+STALLED_SECONDS, LINGER_SECONDS = 30, 5
 HOW_TO_SEND = "Send a photo's bytes as the body, or as files in multipart fields called `file`."
 
 
@@ -58,6 +58,37 @@ class UploadQueue:
         finally:
             self.photos -= places
             self._bytes -= received
+
+
+def with_lingering_close(app: ASGIApp) -> ASGIApp:
+    """Middleware that, having sent a refusal, discards the rest of the upload before it ends.
+
+    Many clients read nothing until they have sent everything. If the connection closed first, they
+    would see a broken pipe and not the reason.
+    """
+
+    async def lingering(scope: Scope, receive: Receive, send: Send) -> None:
+        unread = scope.get("method") == "POST"
+
+        async def noting_receive() -> Message:
+            nonlocal unread
+            message = await receive()
+            unread = message.get("more_body", False)
+            return message
+
+        async def lingering_send(message: Message) -> None:
+            if unread and message["type"] == "http.response.body" and not message.get("more_body"):
+                await send({**message, "more_body": True})
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(LINGER_SECONDS):
+                        while unread:
+                            await noting_receive()
+                message = {"type": "http.response.body"}
+            await send(message)
+
+        await app(scope, noting_receive, lingering_send)
+
+    return lingering
 
 
 async def _read(request: Request, max_files: int) -> list[Upload]:

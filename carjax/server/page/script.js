@@ -11,7 +11,11 @@ function element(tag, className, ...children) {
   return made;
 }
 
-const percent = (probability) => (probability > 0.995 ? ">99%" : `${Math.round(100 * probability)}%`);
+function percent(probability) {
+  const whole = Math.round(100 * probability);
+  return { 0: "<1%", 100: ">99%" }[whole] ?? `${whole}%`;
+}
+
 const note = (text) => element("p", "note", text);
 const failure = (error) => element("p", "error", error.message);
 
