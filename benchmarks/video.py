@@ -1,4 +1,4 @@
-"""python -m benchmarks.video {tracking SCENES, speed CLIP} --run RUN
+"""python -m benchmarks.video {tracking SCENES, speed CLIP} [--run RUN | --labels FILE]
 
 `tracking` composes clips from a folder of labelled photos, and counts the cars that get exactly
 one track, and the right name. `speed` times a clip, beside the two networks' own rates.
@@ -66,8 +66,10 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=("tracking", "speed"))
     parser.add_argument("input", type=Path)
     parser.add_argument("--run", type=Path)
+    parser.add_argument("--labels", type=Path)
     parser.add_argument("--detect-every", type=float, default=DETECT_EVERY)
     parser.add_argument("--split", choices=("tuning", "test"), default="test")
     parser.add_argument("--clips", type=int, default=6)
     options = parser.parse_args()
-    (tracking if options.what == "tracking" else speed)(carjax.load(options.run), options)
+    model = carjax.load(options.run, labels=options.labels)
+    (tracking if options.what == "tracking" else speed)(model, options)

@@ -237,13 +237,15 @@ def test_bad_files_get_their_reason_and_the_rest_go_on(run, tmp_path, cli):
     whole = write(tmp_path / "road.mp4", [picture()] * 20)
     (tmp_path / "words.mp4").write_text("words")
     (tmp_path / "no index.mp4").write_bytes(whole.read_bytes()[:800])
+    unknown = whole.read_bytes().replace(b"avc1", b"what").replace(b"avcC", b"free")
+    (tmp_path / "codec.mp4").write_bytes(unknown)
     with av.open(tmp_path / "sound.mp4", "w") as file:
         with_longer_sound(file, None)
     reasons = {"words": "not a video", "no index": "cut short", "sound": "no picture"}
-    reasons |= {"gone": "missing", "road": "no car"}
+    reasons |= {"codec": "no picture", "gone": "missing", "road": "no car"}
     files = [tmp_path / f"{name}.mp4" for name in reasons]
     status, output, errors = cli("predict", "--run", run.workdir, *files)
-    assert status == 1 and "files that could not be used: 4" in errors
+    assert status == 1 and "files that could not be used: 5" in errors
     for line, reason in zip(output.splitlines(), reasons.values(), strict=True):
         assert reason in line
 

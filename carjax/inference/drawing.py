@@ -24,15 +24,19 @@ def trusted_name(car: dict[str, Any]) -> str:
 def draw(photo: PhotoLike, cars: list[dict[str, Any]]) -> Image.Image:
     """Returns a copy of the photo with the boxes and names of `cars`, as `predict` gave them."""
     image = Photo.open(photo).image().copy()
-    pen, size = ImageDraw.Draw(image), max(12, max(image.size) // 40)
+    in_video = any("track" in car for car in cars)  # Traffic needs smaller captions.
+    pen, size = ImageDraw.Draw(image), max(12, max(image.size) // (70 if in_video else 40))
     font, pad = load_font(size), size // 4
     for car in reversed(cars):
         draw_parts(image, car.get("parts", []))
         if car is not cars[0] and car.get("level", "any") is None:
             pen.rectangle(car["box"], outline=PAPER)  # Mere guesses would bury the answers.
+            if in_video:
+                number = f"#{car['track']}"
+                pen.text(car["box"][:2], number, PAPER, font, "ld", stroke_width=1, stroke_fill=INK)
             continue
         caption = ", ".join(filter(None, [trusted_name(car), car.get("color", {}).get("label")]))
-        caption = f"#{car['track']} {caption}" if "track" in car else caption
+        caption = f"#{car['track']} {caption}" if in_video else caption
         pen.rectangle(car["box"], outline=PAPER, width=max(2, size // 7))
         if not caption:
             continue

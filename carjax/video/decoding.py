@@ -14,8 +14,8 @@ from av.video.reformatter import VideoReformatter
 from carjax.data.images import HDR_TRANSFER_FUNCTIONS
 from carjax.errors import CarjaxError
 
-# A file is cut short if it ends this long before its header says.
-MISSING_SECONDS = 0.5
+# A file is cut short if it ends this much before its header says.
+MISSING_SECONDS, MISSING_FRAMES = 0.2, 2
 TONE_MAPPING = "out_primaries=bt709:out_transfer=iec61966-2-1:intent=perceptual"
 
 
@@ -89,7 +89,7 @@ class Clip:
         self.error, frame = None, None
         with self._open() as file:
             stream = file.streams.best("video")
-            stream.codec_context.thread_type = "FRAME"  # Slice threads leave damage unmarked.
+            stream.codec_context.thread_type = "NONE"  # With threads, damage may go unmarked.
             for number, stored in enumerate(self._decode(file, stream)):
                 if frame is None:
                     display, time, origin = Display(stored, stream), 0.0, stored.time or 0
@@ -111,18 +111,18 @@ class Clip:
             if packet is None or (packet.stream is stream and packet.size):
                 try:
                     frames = stream.codec_context.decode(packet)
-                    is_damaged = packet is not None and packet.is_corrupt
+                    is_damaged = any(p.is_corrupt for p in [packet, *frames] if p is not None)
                 except av.FFmpegError:
-                    frames, is_damaged = [], True
-                # A recording of a live stream may well start between two key frames.
-                if count and (is_damaged or any(frame.is_corrupt for frame in frames)):
+                    # A recording of a live stream may well start between two key frames.
+                    frames, is_damaged = [], count > 0
+                if is_damaged:
                     self.error = self.error or f"damaged or cut short, near frame {count}"
                 for frame in frames:
                     frame.time_base = stream.time_base
                     yield frame
                 count += len(frames)
         declared = ((file.duration or 0) + min(file.start_time or 0, 0)) / av.time_base
-        if 0 < end < declared - MISSING_SECONDS:
+        if 0 < end < declared - max(MISSING_SECONDS, MISSING_FRAMES / float(self.rate)):
             self.error = f"cut short, after {end:.1f} of its {declared:.1f} seconds"
 
     def _packets(self, file: Any) -> Iterator[Any]:
@@ -144,7 +144,7 @@ class Clip:
             raise UnreadableVideo(
                 f"not a video, or cut short before its index ({error.strerror})"
             ) from error
-        if file.streams.best("video") is None:
+        if (stream := file.streams.best("video")) is None or stream.codec_context is None:
             file.close()
             raise UnreadableVideo("a file with no picture that can be decoded")
         return file

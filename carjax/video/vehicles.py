@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import av
 import numpy as np
 
 from carjax.data.images import Cropper
@@ -99,8 +100,11 @@ def vehicle_records(
                     annotations.add_record(vehicle.key, record)
                     record["drawn"] = str(drawn)
                 yield record
-        if drawn:
-            annotations.write(clip, drawn)
+        try:
+            if drawn:
+                annotations.write(clip, drawn)
+        except av.FFmpegError as error:  # Such as for the absurd times of a damaged file.
+            clip.error = f"a video that cannot be drawn as MP4 ({error.strerror})"
     if clip.error:
         yield {"error": clip.error}
 
