@@ -7,7 +7,7 @@ hardly trusts an edge that may be hidden, so a vehicle keeps its size and speed 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from carjax.models.boxes import intersection_area
+from carjax.models.boxes import area, intersection_area
 from carjax.video.observations import Observation
 
 # These were chosen on the tuning clips of `benchmarks/video.py`. The first two lines are standard
@@ -17,7 +17,8 @@ ACCELERATION, GROWTH = 0.5, 0.3
 DEGREES_OF_FREEDOM = 30  # Of a Student's t, which forgives one bad box more than a Gaussian.
 COLOR_COST, NEW_TRACK_COST, MAX_COST = 22.0, 4.0, 21.0
 COLOR_DECAY = 0.7  # Of the moving average of a track's colors.
-LOST_SECONDS = 3.0
+LOST_SECONDS = 3.5
+LEAST_IN_FRAME = 0.05  # A track with less of its box in the frame has left.
 
 # The state is the center, the size and the center's velocity, each in x and y. What is measured
 # is x1, y1, x2, y2 and that velocity.
@@ -85,16 +86,25 @@ class Track:
 
 class Tracker:
     def __init__(self) -> None:
-        self.tracks: list[Track] = []
+        self._tracks: list[Track] = []
 
-    def step(self, time: float, observations: list[Observation]) -> list[Track]:
-        """Returns the track, old or new, of each of one frame's observations."""
-        for track in self.tracks:
+    def advance(self, time: float, frame_size: tuple[int, int]) -> list[Track]:
+        """Moves the tracks on to a frame. Removes and returns those that have left or are lost."""
+        frame, ended = np.array([0, 0, *frame_size]), []
+        for track in self._tracks:
             track.predict(time)
-        costs = np.array([[t.cost(seen) for t in self.tracks] for seen in observations])
-        costs = costs.reshape(len(observations), len(self.tracks)).clip(max=MAX_COST)
+            in_frame = intersection_area(track.box, frame) / max(area(track.box), 1)
+            if track.unseen > LOST_SECONDS or in_frame < LEAST_IN_FRAME:
+                ended.append(track)
+        self._tracks = [track for track in self._tracks if track not in ended]
+        return ended
+
+    def assign(self, observations: list[Observation]) -> list[Track]:
+        """Returns the track, old or new, of each of that frame's observations."""
+        costs = np.array([[t.cost(seen) for t in self._tracks] for seen in observations])
+        costs = costs.reshape(len(observations), len(self._tracks)).clip(max=MAX_COST)
         matches = {
-            row: self.tracks[column]
+            row: self._tracks[column]
             for row, column in zip(*linear_sum_assignment(costs), strict=True)
             if costs[row, column] < MAX_COST
         }
@@ -103,17 +113,5 @@ class Tracker:
                 matches[row].update(seen)
             else:
                 matches[row] = Track(seen)
-                self.tracks.append(matches[row])
+                self._tracks.append(matches[row])
         return [matches[row] for row in range(len(observations))]
-
-    def remove_lost(self, frame_size: tuple[int, int]) -> list[Track]:
-        """Removes and returns the tracks that have left the frame or have long been unseen."""
-        frame = np.array([0, 0, *frame_size])
-        lost = [
-            track
-            for track in self.tracks
-            if track.unseen > LOST_SECONDS
-            or (track.unseen and not intersection_area(track.box, frame))
-        ]
-        self.tracks = [track for track in self.tracks if track not in lost]
-        return lost

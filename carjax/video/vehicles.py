@@ -116,7 +116,9 @@ def _follow(
     tracker, keys, numbers = Tracker(), itertools.count(), itertools.count(1)
     vehicles: dict[Track, Vehicle] = {}
     for frame, photo, observations in _observations(predictor, clip, detect_every):
-        for seen, track in zip(observations, tracker.step(frame.time, observations), strict=True):
+        ended = [vehicles.pop(track) for track in tracker.advance(frame.time, photo.size)]
+        yield from (vehicle for vehicle in ended if vehicle.number)
+        for seen, track in zip(observations, tracker.assign(observations), strict=True):
             if track not in vehicles:
                 vehicles[track] = Vehicle(next(keys), seen, seen)
             vehicle = vehicles[track]
@@ -125,8 +127,6 @@ def _follow(
             vehicle.add(seen, photo, predictor.embedder.cropper)
             if vehicle.number is None and vehicle.evidence >= CONFIRMED:
                 vehicle.number = next(numbers)
-        ended = [vehicles.pop(track) for track in tracker.remove_lost(photo.size)]
-        yield from (vehicle for vehicle in ended if vehicle.number)
     yield from (vehicle for vehicle in vehicles.values() if vehicle.number)
 
 
