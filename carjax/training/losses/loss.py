@@ -1,23 +1,19 @@
-"""What a loss is, and the ones that a config can list.
+"""What a loss is, and the heads' own.
 
 A loss is a function of `(outputs, batch, key)` that returns a value for each example, or several
 such arrays by name. One that owns parameters or needs the run's data is a `Loss` class.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from carjax.data.splits import model_numbers
 from carjax.experiment import Experiment
 from carjax.models.heads import head_settings
-from carjax.models.heads.head import Arrays, Parameters, partial_label_cross_entropy
-from carjax.models.network import unit_length
-from carjax.plugins import Registry
+from carjax.models.heads.head import Arrays, Parameters
 
 
 class Outputs(NamedTuple):
@@ -78,57 +74,3 @@ class HeadsLoss(Loss):
             penalty = settings.penalty + settings.prior / outputs.train_size
             losses[name] = settings.weight * (loss + penalty * sum(jax.tree.leaves(squares)) / 2)
         return losses
-
-
-@dataclass(eq=False)
-class ArcFace(Loss):
-    """The additive angular margin loss (Deng et al. 2019), over car models."""
-
-    margin: float = 0.3  # In radians.
-    scale: float = 30.0
-
-    def init(self, key: jax.Array) -> Parameters:
-        return {"centers": 0.01 * jax.random.normal(key, centers_shape(self.experiment))}
-
-    def __call__(self, params: Parameters, outputs: Outputs, batch: Batch, key: jax.Array) -> Any:
-        centers, margin = unit_length(params["centers"]), self.margin
-        cosines = jnp.matmul(outputs.embeddings, centers.T, precision="highest")
-        angles = jnp.arccos(cosines.clip(-1 + 1e-6, 1 - 1e-6))
-        # Past half a turn the cosine would rise again, and reward a worse embedding.
-        widened = jnp.where(
-            angles + margin < jnp.pi, jnp.cos(angles + margin), cosines + jnp.cos(margin) - 1
-        )
-        own = batch.models[:, None] == jnp.arange(len(centers))
-        return partial_label_cross_entropy(self.scale * jnp.where(own, widened, cosines), own, 0)
-
-
-def centers_shape(experiment: Experiment) -> tuple[int, int]:
-    """Returns the shape of a matrix with an embedding for each value of `Batch.models`."""
-    trained = experiment.dataset.table[experiment.masks["refit"].rows]
-    return max(int(model_numbers(trained).max()) + 1, 1), experiment.feature_count
-
-
-LOSSES = Registry[Callable[..., Any]]("loss", {"heads": HeadsLoss, "arcface": ArcFace})
-
-
-def register_loss(name: str, loss: Callable[..., Any]) -> None:
-    """Adds a function of `(outputs, batch, key)`, or a `Loss` class, for `config.losses`."""
-    LOSSES[name] = loss
-
-
-@dataclass(eq=False)
-class _FunctionLoss(Loss):
-    function: Callable[..., Any]
-
-    def __call__(self, params: Parameters, outputs: Outputs, batch: Batch, key: jax.Array) -> Any:
-        return self.function(outputs, batch, key)
-
-
-def build_losses(experiment: Experiment) -> dict[str, Loss]:
-    """Returns the losses that the config lists, by name."""
-    config = experiment.config
-    defaults: dict[str, dict[str, Any]] = {name: {} for name in config.losses}
-    if config.train.angular_margin:
-        defaults["arcface"] = {"margin": config.train.angular_margin}
-    built = {n: experiment.build(LOSSES[n], f"loss.{n}", **given) for n, given in defaults.items()}
-    return {n: f if isinstance(f, Loss) else _FunctionLoss(experiment, f) for n, f in built.items()}
