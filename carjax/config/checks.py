@@ -66,5 +66,11 @@ def _check_combinations(config: ConfigDict) -> None:
     for section in ("train", "parts") if config.parts.enabled else ("train",):
         if config[section].batch_size % config.train.accumulate:
             raise CarjaxError(f"{section}.batch_size should be a multiple of train.accumulate.")
+    if config.train.batch_size % (config.train.samples_per_class * config.train.accumulate or 1):
+        raise CarjaxError(
+            "train.batch_size should be a multiple of train.samples_per_class x train.accumulate."
+        )
+    if config.parts.enabled and (config.model.projection or config.train.samples_per_class):
+        raise CarjaxError("A part-based run takes no model.projection or train.samples_per_class.")
     if config.parts.enabled and (config.verifier.enabled or config.augment.mixup):
         raise CarjaxError("A part-based run takes neither verifier.enabled nor augment.mixup.")

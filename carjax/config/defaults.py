@@ -53,6 +53,11 @@ FIELDS: Mapping[str, Field] = {
     "data.val_fraction": Field(0.1, "Held out for validation, if the data has none.", BELOW_ONE),
     "data.test_fraction": Field(0.2, "Held out for testing, if the data has none.", BELOW_ONE),
     "data.set_aside": Field(0.0, "The fraction of models kept for verification alone.", BELOW_ONE),
+    "data.unseen_classes": Field(
+        0.0,
+        "Test retrieval on this last fraction of the classes, and train on the rest.",
+        BELOW_ONE,
+    ),
     "data.tune_on_verification": Field(
         0.0, "The fraction of the verification models that is moved to training.", BELOW_ONE
     ),
@@ -64,6 +69,7 @@ FIELDS: Mapping[str, Field] = {
     "model.backbone": _path(DEFAULT_BACKBONE, "A Hub id, a folder, or a listed name."),
     "model.pretrained": Field(True, "False starts from random weights."),
     "model.frozen": Field("all", "The last frozen stage, such as `block_9`, or `all` or `none`."),
+    "model.projection": Field(0, "The width of a trained linear last stage. Zero is none."),
     "model.image_size": Field(None, "In pixels. Unset is the backbone's own.", kind=int),
     "model.ellipse": Field(False, "Blank each crop's corners, as Sighthound does for color."),
     "model.precision": Field("auto", "The arithmetic of the backbone's products.", PRECISIONS),
@@ -95,6 +101,7 @@ FIELDS: Mapping[str, Field] = {
     "train.weight_decay": Field(0.0, "Applies to the backbone's kernels. Heads have `penalty`."),
     "train.clip_norm": Field(0.0, "Clip the backbone's gradient to this norm. Zero is off."),
     "train.balanced": Field(False, "Sample every class equally often."),
+    "train.samples_per_class": Field(0, "Fill a batch with classes of this many photos each."),
     "train.average": Field(
         0.0, "Keep an EMA of the weights, over about this last fraction of the steps.", AT_MOST_ONE
     ),

@@ -8,11 +8,8 @@ from ml_collections import ConfigDict
 from carjax.config.building import OPEN_SECTIONS, changed_fields
 from carjax.errors import CarjaxError
 
-BACKBONE_FIELDS = (
-    "train.angular_margin train.backbone_rate train.layer_decay train.weight_decay train.clip_norm"
-    " heads.*.backbone_share"
-)
 TUNE_THE_BACKBONE = "on a frozen backbone. Set model.frozen=none or a stage, or use recipe=finetune"
+TUNE_THE_FEATURES = f"{TUNE_THE_BACKBONE}, or train a model.projection"
 # Patterns for the paths of some fields, and why they have no effect.
 Rule = tuple[str, str]
 
@@ -39,9 +36,11 @@ def refuse_unused(unused: Mapping[str, str]) -> None:
 
 def _rules(config: ConfigDict) -> Iterator[Rule]:
     if config.model.frozen == "all":
-        yield BACKBONE_FIELDS, TUNE_THE_BACKBONE
+        yield "train.backbone_rate train.layer_decay train.weight_decay", TUNE_THE_BACKBONE
+    if config.model.frozen == "all" and not config.model.projection:
+        yield "train.angular_margin train.clip_norm heads.*.backbone_share", TUNE_THE_FEATURES
     elif not config.train.probe_epochs and not config.parts.enabled:
-        reason = "on a tuned backbone, unless the heads first train alone. Set train.probe_epochs"
+        reason = "on tuned features, unless the heads first train alone. Set train.probe_epochs"
         yield "heads.*.whiten heads.*.text_prior heads.*.opposites", reason
     if not config.parts.enabled:
         yield "parts.*", "without parts.enabled=true. Use the part_rcnn config"

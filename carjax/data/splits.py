@@ -35,8 +35,7 @@ def with_splits(dataset: Dataset, settings: ConfigDict, run_seed: int = 0) -> Da
     `run_seed` changes only which photos `photos_per_class` keeps.
     """
     seed = settings.split_seed
-    if settings.set_aside:
-        dataset = set_models_aside(dataset, settings.set_aside, seed)
+    dataset = with_unseen_models(dataset, settings)
     if settings.tune_on_verification:
         dataset = tune_on_verification(dataset, settings.tune_on_verification, seed)
     if TEST not in dataset.table["split"]:
@@ -47,6 +46,14 @@ def with_splits(dataset: Dataset, settings: ConfigDict, run_seed: int = 0) -> Da
     if VAL not in dataset.table["split"]:
         dataset = dataset.with_table(hold_out(dataset.table, VAL, settings.val_fraction, seed))
     return dataset
+
+
+def with_unseen_models(dataset: Dataset, settings: ConfigDict) -> Dataset:
+    """Takes out of training the models that `unseen_classes` and `set_aside` ask for."""
+    seed = settings.split_seed
+    if settings.unseen_classes:
+        return set_last_classes_aside(dataset, settings.unseen_classes, settings.set_aside, seed)
+    return set_models_aside(dataset, settings.set_aside, seed) if settings.set_aside else dataset
 
 
 def hold_out(table: pl.DataFrame, split: str, fraction: float, seed: int) -> pl.DataFrame:
@@ -99,11 +106,22 @@ def class_numbers(table: pl.DataFrame, columns: Sequence[str] = ()) -> np.ndarra
     return table.select(labels.rank("dense").cast(pl.Int64) - 1).to_series().to_numpy()
 
 
+def leaf_numbers(table: pl.DataFrame) -> np.ndarray:
+    """Numbers each row's class from 0, with -1 where its label is missing or incomplete.
+
+    A label is incomplete if other rows continue it, as "Audi A4 2012" continues "Audi".
+    """
+    columns = class_columns(table)
+    is_leaf = pl.coalesce(columns).is_not_null()
+    for depth in range(1, len(columns)):
+        continues = pl.coalesce(columns[depth:]).is_not_null()
+        is_leaf &= continues | ~continues.any().over(columns[:depth])
+    return _numbers(table, columns, is_leaf)
+
+
 def model_numbers(table: pl.DataFrame) -> np.ndarray:
     """Numbers each row's car model from 0, with -1 where the model is unknown."""
-    number = pl.struct("make", "model").rank("dense").cast(pl.Int64)
-    known = pl.when(pl.col("model").is_not_null()).then(number).rank("dense").cast(pl.Int64) - 1
-    return table.select(known.fill_null(-1)).to_series().to_numpy()
+    return _numbers(table, ("make", "model"), pl.col("model").is_not_null())
 
 
 def model_folds(table: pl.DataFrame, count: int, seed: int) -> np.ndarray:
@@ -128,17 +146,39 @@ def model_folds(table: pl.DataFrame, count: int, seed: int) -> np.ndarray:
 
 def set_models_aside(dataset: Dataset, fraction: float, seed: int) -> Dataset:
     """Takes models out of classification: half to fit a verifier, half to test it on pairs."""
-    if len(dataset.rows(VERIFICATION_TRAIN, VERIFICATION_TEST)):
-        raise CarjaxError(f"{dataset.name} has its own verification models: unset data.set_aside.")
+    _refuse_own_verification_models(dataset, "data.set_aside")
     fold = pl.lit(_chosen_folds(dataset.table, fraction, seed))
     table = _move(dataset.table, fold % 2 == 0, VERIFICATION_TRAIN)
     table = _move(table, fold % 2 == 1, VERIFICATION_TEST)
     aside = in_split(VERIFICATION_TRAIN, VERIFICATION_TEST)
     table = _drop_twins(table, aside, ~aside)
     table = _drop_twins(table, in_split(VERIFICATION_TEST), in_split(VERIFICATION_TRAIN))
-    tested = table.filter(in_split(VERIFICATION_TEST))
-    pairs = draw_pairs(tested, model_numbers(tested), TEST_PAIRS, seed)
-    return replace(dataset.with_table(table), pairs=pairs, split_name="unofficial")
+    return _with_test_pairs(dataset, table, seed)
+
+
+def set_last_classes_aside(
+    dataset: Dataset, fraction: float, for_verifier: float, seed: int
+) -> Dataset:
+    """Makes the split of the retrieval benchmarks, which ignores the data's own.
+
+    All photos of the last `fraction` of the classes are tested, and those of the rest train. Of
+    the rest's models, the fraction `for_verifier` is kept to validate on and to fit the verifier.
+    """
+    _refuse_own_verification_models(dataset, "data.unseen_classes")
+    # A photo with an incomplete label may show any class, so it belongs on neither side.
+    table = dataset.table.filter(leaf_numbers(dataset.table) >= 0)
+    order = pl.struct("class_rank", *class_columns(table)).rank("dense")
+    is_last = table.select(order > (order.max() * (1 - fraction)).round()).to_series()
+    if is_last.all() or not is_last.any():
+        raise CarjaxError(f"data.unseen_classes={fraction} leaves no class to train or to test on.")
+    table = _move(_move(table, pl.lit(True), TRAIN), pl.lit(is_last), VERIFICATION_TEST)
+    seen = table.filter(~is_last)
+    chosen = seen.filter(_chosen_folds(seen, for_verifier, seed).is_not_null())["id"]
+    table = _move(table, pl.col("id").is_in(chosen.implode()), VERIFICATION_TRAIN)
+    # The test set stays whole, so that its figures compare with published ones.
+    table = _drop_twins(table, ~in_split(VERIFICATION_TEST), in_split(VERIFICATION_TEST))
+    table = _drop_twins(table, in_split(VERIFICATION_TRAIN), in_split(TRAIN))
+    return _with_test_pairs(dataset, table, seed)
 
 
 def tune_on_verification(dataset: Dataset, fraction: float, seed: int) -> Dataset:
@@ -167,6 +207,24 @@ def keep_few(table: pl.DataFrame, count: int, seed: int) -> pl.DataFrame:
 def class_columns(table: pl.DataFrame) -> tuple[str, ...]:
     """Returns the columns that name a class: make, model and year, or else color."""
     return LEVELS if table.select(pl.coalesce(LEVELS)).to_series().count() else ("color",)
+
+
+def _numbers(table: pl.DataFrame, columns: Sequence[str], is_known: pl.Expr) -> np.ndarray:
+    """Numbers the known rows' combinations of `columns` from 0, and gives the rest -1."""
+    number = pl.when(is_known).then(pl.struct(*columns).rank("dense")).rank("dense")
+    return table.select(number.cast(pl.Int64).fill_null(0) - 1).to_series().to_numpy()
+
+
+def _refuse_own_verification_models(dataset: Dataset, field: str) -> None:
+    if len(dataset.rows(VERIFICATION_TRAIN, VERIFICATION_TEST)):
+        raise CarjaxError(f"{dataset.name} has its own verification models: unset {field}.")
+
+
+def _with_test_pairs(dataset: Dataset, table: pl.DataFrame, seed: int) -> Dataset:
+    """Returns the data with `table`, and with pairs drawn from its verification test photos."""
+    tested = table.filter(in_split(VERIFICATION_TEST))
+    pairs = draw_pairs(tested, model_numbers(tested), TEST_PAIRS, seed)
+    return replace(dataset.with_table(table), pairs=pairs, split_name="unofficial")
 
 
 def _chosen_folds(table: pl.DataFrame, fraction: float, seed: int) -> pl.Series:

@@ -6,6 +6,7 @@ from typing import Any
 from carjax.errors import CarjaxError
 from carjax.evaluators.classification import Attributes, Classification
 from carjax.evaluators.evaluator import Evaluation, Evaluator, Predict
+from carjax.evaluators.retrieval import Retrieval
 from carjax.evaluators.verification import Verification
 from carjax.experiment import Experiment
 from carjax.metrics import Metric
@@ -13,7 +14,12 @@ from carjax.plugins import Registry
 
 EVALUATORS = Registry[Callable[..., Any]](
     "evaluator",
-    {"classification": Classification, "attributes": Attributes, "verification": Verification},
+    {
+        "classification": Classification,
+        "attributes": Attributes,
+        "verification": Verification,
+        "retrieval": Retrieval,
+    },
 )
 
 
@@ -23,12 +29,13 @@ def register_evaluator(name: str, evaluator: Callable[..., Any]) -> None:
 
 
 class Evaluators:
-    """Those that an experiment's config lists."""
+    """Runs the evaluators that an experiment's config lists, and merges their results."""
 
     def __init__(self, experiment: Experiment) -> None:
+        # Retrieval runs last, since it ranks by the verifier that verification fits.
+        names = sorted(experiment.config.evaluators, key=lambda name: name == "retrieval")
         self._evaluators = {
-            name: experiment.build(EVALUATORS[name], f"evaluator.{name}")
-            for name in experiment.config.evaluators
+            name: experiment.build(EVALUATORS[name], f"evaluator.{name}") for name in names
         }
 
     def __call__(self, predict: Predict) -> Evaluation:
@@ -44,4 +51,5 @@ class Evaluators:
                     " higher_is_better=...), so that sweeps rank it in the right direction."
                 )
             total |= result.on(predict.split)
+            predict.fitted |= result.fitted
         return total

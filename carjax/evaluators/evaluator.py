@@ -65,6 +65,7 @@ class Predict:
     variables: Variables
     embed: Callable[[np.ndarray], np.ndarray]  # From positions in the table to features.
     split: str  # `val` or `test`.
+    fitted: dict[str, Any] = field(default_factory=dict)  # By earlier evaluators, or in training.
 
     def __post_init__(self) -> None:
         count = len(self.experiment.dataset.table)

@@ -13,7 +13,7 @@ from carjax.cluster import supervised
 from carjax.config.building import is_assigned
 from carjax.config.checks import checked
 from carjax.data.loading import load_dataset
-from carjax.data.splits import set_models_aside
+from carjax.data.splits import with_unseen_models
 from carjax.data.table import TEST, TRAIN, VAL, Dataset, in_split
 from carjax.data.taxonomy import Taxonomy
 from carjax.devices import on_process_zero
@@ -97,8 +97,7 @@ def _test_data(
     dataset: Dataset, config: ConfigDict, network: Network, trained: list[str]
 ) -> Dataset:
     """Keeps the test and verification photos, without those that the run was trained on."""
-    if config.data.set_aside:
-        dataset = set_models_aside(dataset, config.data.set_aside, config.data.split_seed)
+    dataset = with_unseen_models(dataset, config.data)
     table, seen = dataset.table, pl.col("digest").is_in(trained)
     if TEST not in table["split"]:
         log.info("The data has no test split, so every photo not trained on is tested.")
@@ -139,5 +138,7 @@ def _test(model: SavedModel, experiment: Experiment) -> Outcome:
         experiment.dataset.table,
     )
     features = cached_features(backbone, weights, model.margin, table, experiment.config)
-    predict = Predict(experiment, model.variables, features.load, TEST)
+    predict = Predict(
+        experiment, model.variables, features.load, TEST, {"verifier": model.verifier}
+    )
     return evaluate_model(model, Evaluators(experiment), predict)

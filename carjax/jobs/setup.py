@@ -13,10 +13,11 @@ from carjax.config.building import apply_recipe, is_assigned
 from carjax.config.checks import checked
 from carjax.config.recipes import RECIPES
 from carjax.data.sources import SOURCES
+from carjax.errors import CarjaxError
 from carjax.evaluators import EVALUATORS
 from carjax.experiment import component_settings
 from carjax.jobs.run_folder import CONFIG, TRAINED_PHOTOS, TUNED_PHOTOS
-from carjax.models.backbone import Backbone, Weights
+from carjax.models.backbone import PROJECTION, Backbone, Weights
 from carjax.models.network import Network
 from carjax.models.pretrained import has_weights, load_backbone
 from carjax.models.registry import TOYS
@@ -38,6 +39,8 @@ def training_config(config: ConfigDict | str) -> ConfigDict:
         for name in names:
             component_settings(registry[name], f"{section}.{name}", config)
     model = config.model
+    if model.projection:  # As in any tuned run, the verifier needs photos that are not trained on.
+        apply_recipe(config, beneath={"train.refit": False})
     if config.init_from or is_published(config) or model.backbone in TOYS or model.frozen == "none":
         return config
     if model.frozen == "all" and is_assigned(config, "model.frozen"):
@@ -54,7 +57,8 @@ def is_published(config: ConfigDict) -> bool:
 
 def stays_published(config: ConfigDict) -> bool:
     """Whether the heads take the published backbone's own pooled features."""
-    return is_published(config) and config.model.frozen == "all" and not config.parts.enabled
+    changes = config.model.frozen != "all" or config.model.projection or config.parts.enabled
+    return is_published(config) and not changes
 
 
 def earlier_model(config: ConfigDict) -> SavedModel | None:
@@ -62,6 +66,7 @@ def earlier_model(config: ConfigDict) -> SavedModel | None:
 
 
 def starting_backbone(config: ConfigDict, earlier: SavedModel | None) -> tuple[Backbone, Weights]:
+    """Returns the backbone that the config names, or `earlier`'s, as the config sets it up."""
     settings = config.model
     if earlier:
         backbone, weights = earlier.network.backbone, earlier.variables.backbone
@@ -72,7 +77,13 @@ def starting_backbone(config: ConfigDict, earlier: SavedModel | None) -> tuple[B
     else:
         backbone, weights = load_backbone(settings.backbone, config.seed, settings.pretrained)
     backbone = backbone.configured(settings.precision, settings.image_size, stays_published(config))
-    return replace(backbone, ellipse=settings.ellipse), weights
+    if settings.frozen == PROJECTION and backbone.projection != settings.projection:
+        raise CarjaxError(
+            "model.frozen=projection keeps the trained projection of init_from, so model.projection"
+            " should be its width. To train a projection alone, set model.frozen=all."
+        )
+    backbone = replace(backbone, ellipse=settings.ellipse)
+    return backbone.with_projection(settings.projection, weights, config.seed)
 
 
 def seen_photos(run: str | os.PathLike[str] | None) -> tuple[list[str], list[str]]:

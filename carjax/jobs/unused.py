@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from carjax.config.building import is_assigned
-from carjax.config.effects import TUNE_THE_BACKBONE, Rule
+from carjax.config.effects import TUNE_THE_FEATURES, Rule
 from carjax.data.table import TEST, TRAIN, VAL
 from carjax.experiment import Experiment
 from carjax.models.heads import OTHER
@@ -49,9 +49,10 @@ def data_rules(
 
 
 def loss_rules(experiment: Experiment) -> Iterator[Rule]:
-    """On fixed features, a loss that ignores the heads can train nothing that is kept."""
+    """Some loss must train the heads. On fixed features, no other trains what is kept."""
     config, network, width = experiment.config, experiment.network, experiment.feature_count
-    if not experiment.features_are_fixed or set(config.losses) == {"heads"} or config.parts.enabled:
+    further, has_own = set(config.losses) - {"heads"}, "heads" in config.losses
+    if not further or config.parts.enabled or (has_own and not experiment.features_are_fixed):
         return
     task, rng = ClassificationTask(experiment, {}), np.random.default_rng(0)
     rows = rng.choice(experiment.masks[TRAIN].rows, 64)
@@ -66,7 +67,16 @@ def loss_rules(experiment: Experiment) -> Iterator[Rule]:
         outputs = Outputs(features, features, heads, params, init.reference, len(rows))
         return optax.tree.sum(loss(loss.init(key), outputs, batch, key))
 
-    for name in set(config.losses) - {"heads"}:
+    def trains_heads(name: str) -> bool:
         grads = jax.jit(jax.grad(partial(total, task.losses[name]), (0, 1)))(heads, params)
-        if not any(map(np.any, jax.tree.leaves(grads))):
-            yield "losses", f"with {name}, which uses only the embeddings, {TUNE_THE_BACKBONE}"
+        return any(map(np.any, jax.tree.leaves(grads)))
+
+    on_embeddings = sorted(name for name in further if not trains_heads(name))
+    if on_embeddings and experiment.features_are_fixed:
+        yield (
+            "losses",
+            f"with {on_embeddings[0]}, which uses only the embeddings, {TUNE_THE_FEATURES}",
+        )
+    elif len(on_embeddings) == len(config.losses):
+        reason = "Add `heads`. With heads.NAME.backbone_share=0, a head leaves the features alone"
+        yield "losses", f"on the heads, which would be saved untrained. {reason}"

@@ -26,6 +26,19 @@ DECODING = images, photo, PIL.__version__
 
 # Stage name -> that stage's Flax variables ("params", and "batch_stats" if it has any).
 Weights = dict[str, Any]
+PROJECTION = "projection"  # The name of the optional last stage.
+
+
+class Projection(nn.Module):
+    """A linear map of the pooled features. It starts orthogonal, and so nearly keeps cosines."""
+
+    width: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        # Not called a kernel, so that it is never quantized or decayed.
+        matrix = self.param("matrix", nn.initializers.orthogonal(), (x.shape[-1], self.width))
+        return jnp.matmul(x, matrix, precision="highest")
 
 
 @dataclass(frozen=True)
@@ -40,10 +53,30 @@ class Backbone:
     interpolation: str
     precision: str = "float32"
     ellipse: bool = False  # Blanks the corners of the photo, which hold background.
+    projection: int = 0  # The width of a last, linear stage, if there is one.
 
     @cached_property
     def stages(self) -> dict[str, nn.Module]:
-        return self.architecture.stages(self.precision)
+        stages = self.architecture.stages(self.precision)
+        return stages | {PROJECTION: Projection(self.projection)} if self.projection else stages
+
+    def with_projection(self, width: int, weights: Weights, seed: int) -> tuple[Self, Weights]:
+        """Returns the backbone and its weights with a projection of `width`, or none for zero.
+
+        One that it already has is kept only if it has that width.
+        """
+        if width == self.projection:
+            return self, weights
+        weights = {name: stage for name, stage in weights.items() if name != PROJECTION}
+        if width:
+            pooled = self.feature_count(weights)
+            if not 2 <= width <= pooled:
+                raise CarjaxError(
+                    f"model.projection is from 2 to {self.name}'s {pooled} features, not {width}."
+                )
+            initial = Projection(width).init(jax.random.key(seed), jnp.zeros((1, pooled)), False)
+            weights[PROJECTION] = jax.device_get(initial)
+        return replace(self, projection=width), weights
 
     def configured(
         self, precision: str, image_size: int | None = None, as_published: bool = False
@@ -60,9 +93,13 @@ class Backbone:
         return replace(self, precision=precision, image_size=size)
 
     def split(self, weights: Weights, last_frozen: str) -> tuple[Weights, Weights]:
-        """Returns the weights of the stages up to `last_frozen`, and those of the rest."""
+        """Returns the weights of the stages up to `last_frozen`, and those of the rest.
+
+        `all` stops short of a projection, which is there to be trained.
+        """
         names = list(self.stages)
-        counts = {"none": 0, "all": len(names)} | {name: n for n, name in enumerate(names, 1)}
+        counts = {"none": 0, "all": len(names) - bool(self.projection)}
+        counts |= {name: n for n, name in enumerate(names, 1)}
         if last_frozen not in counts:
             raise CarjaxError(f"model.frozen is one of {', '.join(counts)}; not {last_frozen!r}.")
         count = counts[last_frozen]

@@ -38,7 +38,8 @@ class TextTower:
     def of(cls, backbone: Backbone) -> "TextTower | None":
         """Returns the text tower of the backbone's checkpoint, or None if it has none."""
         kind = backbone.architecture.text_encoder
-        if kind is None or backbone.name in BACKBONES:  # A listed name here is untrained.
+        # A listed name here is untrained, and a projection leaves the space that text shares.
+        if kind is None or backbone.name in BACKBONES or backbone.projection:
             return None
         try:
             return cls._load(backbone.name, kind, precision.float_dtype(backbone.precision))

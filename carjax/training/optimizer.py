@@ -6,9 +6,11 @@ import jax
 import optax
 from ml_collections import ConfigDict
 
-from carjax.models.backbone import Backbone
+from carjax.models.backbone import PROJECTION, Backbone
 
 SGD_MOMENTUM = 0.9
+# A faster projection fits the training classes, at the cost of new ones.
+PROJECTION_RATE = 0.2
 
 
 def schedule(settings: ConfigDict, steps: int) -> optax.Schedule:
@@ -27,7 +29,9 @@ def stage_rates(settings: ConfigDict, backbone: Backbone) -> dict[str, float]:
     """Returns each stage's learning rate, as a fraction of the heads'."""
     top = settings.backbone_rate
     top = backbone.architecture.tuning_rate if top is None else top
-    return {name: top * settings.layer_decay**n for n, name in enumerate(reversed(backbone.stages))}
+    names = [name for name in reversed(backbone.stages) if name != PROJECTION]
+    rates = {name: top * settings.layer_decay**n for n, name in enumerate(names)}
+    return rates | {PROJECTION: PROJECTION_RATE}
 
 
 def make_optimizer(

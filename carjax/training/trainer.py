@@ -10,13 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import polars as pl
 from jax.sharding import Mesh
 
 from carjax import sigterm
 from carjax.data.masks import REFIT
 from carjax.data.prefetch import prefetch
-from carjax.data.splits import class_columns, class_numbers, model_numbers
+from carjax.data.splits import class_numbers, leaf_numbers, model_numbers
 from carjax.devices import all_gather, local_shard, make_mesh, replicate, replicated, shard
 from carjax.errors import CarjaxError
 from carjax.models.forward import COMPILER_OPTIONS
@@ -35,15 +34,14 @@ log = logging.getLogger(__name__)
 # Heads start at chance, where the loss is near ten.
 DIVERGED_LOSS = 1e4
 LOG_EVERY = 10  # Steps.
-SHOWN_IN_LOG = ("/top1", "medium/joint_bayesian/eer", "val/parts/neighbors/pcp")
+SHOWN_IN_LOG = ("/top1", "medium/joint_bayesian/eer", "val/parts/neighbors/pcp", "/map@r")
 
 
 def table_batch(task: Task, phase: Phase) -> Batch:
     """Returns the labels of every row of the table, as one batch with no inputs."""
     table, trained = task.experiment.dataset.table, task.experiment.masks[REFIT].rows
     classes, models = np.full((2, len(table)), -1)
-    classes[trained], models[trained] = class_numbers(table[trained]), model_numbers(table[trained])
-    classes[table.select(pl.coalesce(class_columns(table)).is_null()).to_series()] = -1
+    classes[trained], models[trained] = leaf_numbers(table[trained]), model_numbers(table[trained])
     targets = {name: loss.targets() for name, loss in task.losses.items()}
     return Batch(None, None, task.labels(phase), classes, models, targets)
 
@@ -76,8 +74,12 @@ class PhaseSetup:
         """Yields this host's part of each batch from step `start` on, loaded ahead in threads."""
         task, rows, inputs = self.task, self.phase.mask.rows, self.task.inputs(self.phase)
         config, everything = task.experiment.config, table_batch(task, self.phase)
-        balanced = everything.classes[rows] if config.train.balanced else None
-        sampler = Sampler(rows, task.batch_size, config.seed, inputs.flips, balanced)
+        per_class, classes = config.train.samples_per_class, None
+        if per_class:
+            classes = everything.classes[rows]
+        elif config.train.balanced:
+            classes = class_numbers(task.experiment.dataset.table[rows])
+        sampler = Sampler(rows, task.batch_size, config.seed, inputs.flips, classes, per_class)
 
         def load(sampled: tuple[np.ndarray, np.ndarray]) -> Batch:
             rows, flipped = sampled

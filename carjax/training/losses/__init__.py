@@ -10,9 +10,12 @@ from carjax.experiment import Experiment
 from carjax.models.heads.head import Parameters
 from carjax.plugins import Registry
 from carjax.training.losses.loss import Batch, HeadsLoss, Loss, Outputs
-from carjax.training.losses.metric import ArcFace
+from carjax.training.losses.metric import ArcFace, ProxyAnchor, SupCon
 
-LOSSES = Registry[Callable[..., Any]]("loss", {"heads": HeadsLoss, "arcface": ArcFace})
+LOSSES = Registry[Callable[..., Any]](
+    "loss",
+    {"heads": HeadsLoss, "arcface": ArcFace, "supcon": SupCon, "proxy_anchor": ProxyAnchor},
+)
 
 
 def register_loss(name: str, loss: Callable[..., Any]) -> None:
