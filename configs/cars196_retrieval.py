@@ -37,8 +37,10 @@ def sweep_losses() -> Iterator[dict]:
     methods: list[dict] = [
         {"losses": ("heads",), "model.projection": 0},
         {"losses": ("heads",)},
-        *({"losses": ("heads", name)} for name in ("supcon", "proxy_anchor", "arcface")),
+        {},
     ]
+    for name in ("supcon", "proxy_anchor", "arcface"):
+        methods.append({"losses": ("heads", name), "heads.tree.backbone_share": 0.0})
     for method in methods:
         for seed in range(3):
             yield method | {

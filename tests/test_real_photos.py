@@ -226,3 +226,13 @@ def test_part_detectors_find_real_parts_and_help_another_sets_classifier(real, t
     changes = {"data.source": "stanford_cars", "init_from": parts.workdir}
     cars = carjax.train(config("part_rcnn", real / "stanford_cars", changes), tmp_path / "cars")
     assert cars.metrics["test/year/top1"] > cars.metrics["without_parts/year/top1"]
+
+
+def test_a_projection_retrieves_unseen_classes(real, tmp_path):
+    plain = {"model.projection": 0, "losses": "heads"}
+    projected, frozen = (
+        carjax.train(config("cars196_retrieval", real / "stanford_cars", c), tmp_path / n).metrics
+        for n, c in (("projected", {}), ("frozen", plain))
+    )
+    assert projected["retrieval/cosine/recall@1"] >= 0.975
+    assert projected["retrieval/cosine/map@r"] >= frozen["retrieval/cosine/map@r"] + 0.05

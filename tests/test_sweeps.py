@@ -14,11 +14,12 @@ from carjax.jobs.vote import vote
 from carjax.models.registry import BACKBONES
 
 CONFIGS = sorted(path.stem for path in SHIPPED.glob("*.py"))
+TESTED_ELSEWHERE = ("part_rcnn", "cars196_retrieval")
 SWEEPS = [
     (name, key[6:])
     for name in CONFIGS
     for key in run_config_file(name)
-    if key.startswith("sweep_") and name != "part_rcnn"
+    if key.startswith("sweep_") and name not in TESTED_ELSEWHERE
 ]
 
 
@@ -34,7 +35,7 @@ def shrunk(photos, sample, tmp_path_factory):
 @pytest.mark.parametrize(
     "name",
     [
-        *(name for name in CONFIGS if name != "part_rcnn"),  # It has tests of its own.
+        *(name for name in CONFIGS if name not in TESTED_ELSEWHERE),
         *(f"{name}:recipe=paper" for name in ("compcars", "color", "stanford_cars")),
         "stanford_cars:recipe=bottlenecks",
     ],
