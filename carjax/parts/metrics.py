@@ -67,5 +67,5 @@ def part_metrics(model: PartModel, counts: Counts, thresholds: np.ndarray) -> di
         rate = partial(Metric, by_kind, higher_is_better=name != "false_detections")
         metrics[f"{group}/{name}"] = rate(known & model.main_parts)
         for n, kind in enumerate(model.kinds):
-            metrics[f"{group}/{kind}/{name}"] = rate(known & (np.arange(len(known)) == n))
+            metrics[f"{group}/{kind}/{name}"] = rate(known & (np.arange(len(model.kinds)) == n))
     return metrics

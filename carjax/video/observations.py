@@ -99,7 +99,7 @@ def _widened(boxes: np.ndarray) -> np.ndarray:
 def _inside(points: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     """Tells for each of [point, 2] whether it lies in any of the boxes."""
     within = (points[:, None] > boxes[:, :2]) & (points[:, None] < boxes[:, 2:])
-    return within.all(-1).any(-1)
+    return np.any(within.all(-1), axis=-1)
 
 
 def _flow(frame: Frame, earlier: Frame | None, points: np.ndarray, size: np.ndarray) -> np.ndarray:

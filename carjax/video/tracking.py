@@ -22,7 +22,7 @@ LEAST_IN_FRAME = 0.05  # A track with less of its box in the frame has left.
 
 # The state is the center, the size and the center's velocity, each in x and y. What is measured
 # is x1, y1, x2, y2 and that velocity.
-MEASURE = np.kron([[1, -0.5, 0], [1, 0.5, 0], [0, 0, 1]], np.eye(2))
+MEASURE: np.ndarray = np.kron([[1, -0.5, 0], [1, 0.5, 0], [0, 0, 1]], np.eye(2))
 
 
 class Track:
