@@ -106,7 +106,7 @@ def test_a_network_without_weights_trains_from_scratch_and_says_so(tmp_path, cli
         status, _, errors = cli(
             "train", "--config", "compcars", "--workdir", tmp_path, *flags(QUICK | changes)
         )
-    assert (status, "from scratch" in errors) == (0, True)
+    assert (status, "from scratch" in errors) == (0, True), errors
     stem = carjax.load(tmp_path).model.variables.backbone["stem"]
     assert not np.allclose(flat(stem["params"]), flat(load_backbone("tiny")[1]["stem"]["params"]))
 

@@ -90,6 +90,7 @@ def apply_recipe(config: ConfigDict, beneath: Changes | None = None) -> ConfigDi
         raise CarjaxError(f"There is no recipe {config.recipe!r} here, only {', '.join(known)}.")
     heads = {path: value for path, value in changes.items() if isinstance(value, ConfigDict)}
     fields = {path: value for path, value in changes.items() if path not in heads}
+    vars(config)["_beneath"] = beneath or {}  # So that these are not taken for the user's changes.
     layered = _layered([heads, beneath or {}, fields, *recipe_layers(config)])
     current = flattened(config)
     for path, value in flattened(layered).items():
@@ -119,7 +120,7 @@ def changed_fields(config: ConfigDict) -> dict[str, Any]:
         for name, settings in config.heads.items()
         if name not in HEADS
     }
-    usual = flattened(_layered([heads, *recipe_layers(config)]))
+    usual = flattened(_layered([heads, vars(config).get("_beneath", {}), *recipe_layers(config)]))
     return {p: v for p, v in flattened(config).items() if p not in usual or usual[p] != v}
 
 
