@@ -15,6 +15,7 @@ _MODULES = {
     "compare": "jobs.compare",
     "draw": "inference.drawing",
     "evaluate": "jobs.evaluate",
+    "export": "exporting.export",
     "grid": "jobs.sweep",
     "load": "inference.loading",
     "load_config": "config",

@@ -3,9 +3,10 @@
 import logging
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import huggingface_hub as hub
+from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from carjax.errors import CarjaxError
 from carjax.storage import read_json
@@ -59,11 +60,7 @@ def fetch_any(name: str, filenames: Sequence[str], offline_advice: str = BACKBON
                 failure = error
     if failure is None:
         raise MissingFile(missing)
-    raise CarjaxError(
-        f"Could not download {' or '.join(filenames)} of {name} from the Hugging Face Hub"
-        f" ({type(failure).__name__}). Check the name and the connection."
-        f" Offline, {offline_advice}."
-    ) from failure
+    raise _unreachable(name, " or ".join(filenames), failure, offline_advice) from failure
 
 
 def fetch_weights(name: str, offline_advice: str = BACKBONE_ADVICE) -> tuple[Path, ...]:
@@ -79,6 +76,59 @@ def fetch_weights(name: str, offline_advice: str = BACKBONE_ADVICE) -> tuple[Pat
         return (path,)
     shards = sorted(set(read_json(path)["weight_map"].values()))
     return tuple(fetch(name, shard, offline_advice) for shard in shards)
+
+
+def repository_named_by(run: Path) -> str | None:
+    """Returns the Hub id that a run stands for, or None if it is meant as a local path.
+
+    `hf://OWNER/NAME` always is one. `OWNER/NAME` is one unless it looks like a mistyped path.
+    """
+    first, *rest = run.parts or ("",)
+    if first == "hf:":
+        if not HUB_ID.fullmatch(name := "/".join(rest)):
+            raise CarjaxError(f"Write a Hub repository as hf://OWNER/NAME, not hf://{name}.")
+        return name
+    is_local = first == "runs" or Path(first).exists()
+    return run.as_posix() if HUB_ID.fullmatch(run.as_posix()) and not is_local else None
+
+
+def fetch_latest(name: str, filenames: Sequence[str]) -> Path:
+    """Returns a folder with some files of a repository, all from one commit.
+
+    Unlike a backbone, a shared model gets new versions, so the Hub is asked even if it is cached.
+    """
+    repository, _, revision = name.partition("@")
+    try:
+        folder = Path(
+            hub.hf_hub_download(repository, filenames[0], revision=revision or None)
+        ).parent
+        for filename in filenames[1:]:  # The cache names a snapshot's folder by its commit.
+            hub.hf_hub_download(repository, filename, revision=folder.name)
+    except Exception as error:
+        if isinstance(error, RemoteEntryNotFoundError):
+            raise MissingFile(
+                f"{name} on the Hub is not a carjax model: it lacks {' or '.join(filenames)}."
+                " Upload a folder from `carjax export --format carjax`."
+            ) from error
+        advice = "give a folder with the model's files"
+        raise _unreachable(
+            f"{name}, which is no folder here,", filenames[0], error, advice
+        ) from error
+    return folder
+
+
+def public_name(name: str) -> str:
+    """Returns a Hub id as it is, and of a local path only the last part."""
+    is_hub_id = HUB_ID.fullmatch(name) and not Path(name).exists()
+    return name if is_hub_id else PureWindowsPath(name).name  # It splits at either slash.
+
+
+def _unreachable(name: str, files: str, error: Exception, offline_advice: str) -> CarjaxError:
+    return CarjaxError(
+        f"Could not download {files} of {name} from the Hugging Face Hub"
+        f" ({type(error).__name__}). Check the name and the connection."
+        f" Offline, {offline_advice}."
+    )
 
 
 def _download(repository: str, filename: str, revision: str | None) -> Path:
