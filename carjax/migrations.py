@@ -23,6 +23,8 @@ CHECKPOINT_NAMES = (
 )
 # Values that format 1's recipes gave to fields which today's set otherwise, by pattern.
 FORMER_VALUES = {"heads.*.whiten": True, "heads.*.prior": 200.0, "heads.*.label_smoothing": 0.0}
+# Default heads that format 1 lacks. Its unfinished runs go on without them.
+ADDED_HEADS = ("heads.viewpoint.",)
 # Format 1 did not record which metrics are better when lower. These endings were.
 LOWER_IS_BETTER = ("/eer", "mae", "/ece", "/false_detections")
 

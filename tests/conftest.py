@@ -24,11 +24,19 @@ from carjax.data.sources import sample_folder  # noqa: E402
 
 REPOSITORY = Path(__file__).parents[1]
 SMALL = {"model.backbone": "tiny", "train.epochs": 2, "train.batch_size": 64, "eval.report": False}
+SMALL["eval.calibration_folds"] = 0
 NO_VERIFIER = {"verifier.enabled": False}
 CLASSES_ONLY = NO_VERIFIER | {
-    f"heads.{name}.weight": 0.0 for name in ("max_speed", "displacement", "doors", "seats", "type")
+    f"heads.{name}.weight": 0.0
+    for name in ("max_speed", "displacement", "doors", "seats", "type", "viewpoint")
 }
 QUICK = CLASSES_ONLY | {"train.epochs": 1, "train.refit": False}
+
+
+def pytest_configure(config):
+    # The quick tests spend most of their time compiling, and this nearly halves it.
+    if config.option.markexpr == "not slow":
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 def small(name="compcars", changes=None):

@@ -44,7 +44,7 @@ def write_archive(scratch):
             detectors = jax.tree.map(rounded, saved.parts.arrays["detectors"])
             saved.parts.arrays["detectors"] = detectors
         saved.save(Path(name))
-    (first, second), model = earlier["photos"], carjax.load("classes")
+    (first, second), model = earlier["photos"], carjax.load("classes", closed_set=True)
     whole = train("custom", earlier["config"], scratch / "whole").workdir
     save = Checkpoints.save
 
@@ -62,7 +62,7 @@ def write_archive(scratch):
     expected = earlier | {
         "classes": model.predict(first, detect=False)["cars"],
         "verdict": model.verify(first, second, detect=False),
-        "parts": carjax.load("parts").predict(first)["cars"],
+        "parts": carjax.load("parts", closed_set=True).predict(first)["cars"],
         "losses": json.loads((whole / "metrics.json").read_text())["losses"]["Training"],
     }
     Path("expected.json").write_text(json.dumps(expected))

@@ -52,7 +52,7 @@ def test_the_answer_is_the_best_leafs_path_even_against_a_likelier_make():
         ("x", 0.4),
         ("1", 0.4),
     ]
-    assert first["make"]["runners_up"] == [{"label": "A", "probability": 0.6}]
+    assert first["make"]["runners_up"] == [{"label": "A", "name": "A", "probability": 0.6}]
     assert {level: answer["label"] for level, answer in second.items()} == {
         "make": "A",
         "model": "y",

@@ -85,7 +85,7 @@ def test_paths_images_and_arrays_are_the_same_photo(model, photos, tmp_path):
 def test_levels_are_trusted_only_as_deep_as_their_probability(model, photos):
     variables = model.model.variables
     surer = variables._replace(temperatures={"tree": variables.temperatures["tree"] / 8})
-    model = Predictor(replace(model.model, variables=surer, unfamiliar_below=15))
+    model = Predictor(replace(model.model, variables=surer, unfamiliar_below=15), closed_set=True)
     cars = [record["cars"][0] for record in model.predict(photos[::9], detect=False)]
     assert len({car["level"] for car in cars}) > 1
     for car in cars:
@@ -110,6 +110,17 @@ def test_each_car_of_each_photo_gets_its_own_crop_with_the_margin(run, photos):
         model.verify(scenes[0], scenes[1])
 
 
+def test_only_the_largest_car_or_those_of_some_size_are_named(run, photos):
+    model, scene = carjax.load(run), Image.open(photos[0]).resize((104, 100))
+    model.detector = SceneDetector()
+    cars = model.predict(scene)["cars"]
+    assert_same(model.predict(scene, largest=True)["cars"], cars[:1])
+    assert_same(model.predict(scene, min_size=70)["cars"], cars[:3])
+    assert model.predict(scene, largest=True, min_size=81)["cars"] == []
+    (car,) = model.predict(scene, boxes=[[0, 0, 9, 9], [0, 0, 50, 50]], largest=True)["cars"]
+    assert car["box"] == [0, 0, 50, 50]
+
+
 def test_an_endless_stream_is_answered_as_it_comes(model, photos):
     assert (
         len(list(itertools.islice(model.stream(itertools.cycle(photos), detect=False), 20))) == 20
@@ -129,7 +140,9 @@ def test_a_bad_file_gets_its_own_line_and_a_failing_exit(run, folder, cli, tmp_p
         records[0]["cars"][0]["model"]["label"],
         "missing",
     )
-    assert records[0]["cars"][0]["model"]["label"] in cli(*command)[1]
+    table, cars = cli(*command)[1], [record["cars"][0] for record in records if "cars" in record]
+    assert all(car["model"]["label"] in table for car in cars if car["level"])
+    assert table.count("unknown") == sum(car["level"] is None for car in cars)
 
 
 def test_embed_keeps_a_row_for_every_photo(run, model, folder, cli, tmp_path):

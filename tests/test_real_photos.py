@@ -6,39 +6,17 @@ import numpy as np
 import polars as pl
 import pytest
 from PIL import Image
-from sklearn.metrics import roc_auc_score, roc_curve
+from real_photos import as_own_table, config, features_of, stanford
+from sklearn.metrics import roc_curve
 
 import carjax
-from carjax.config import override
 from carjax.data.loading import load_dataset
 from carjax.data.table import BOX
 from carjax.data.taxonomy import Taxonomy, class_name, full_name
 from carjax.models.boxes import iou
-from carjax.models.features import cached_features
 from carjax.models.network import unit_length
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("lasting_cache")]
-
-
-def config(name, root, changes=None):
-    settings = {"data.root": root, "eval.report": False}
-    return override(carjax.load_config(name), settings | (changes or {}))
-
-
-def stanford(real, split):
-    return load_dataset(config("stanford_cars", real / "stanford_cars").data).rows(split)
-
-
-def features_of(model, table):
-    """What `predict` would compute for these photos, from the cache."""
-    network, weights = model.model.network, model.model.variables.backbone
-    features = cached_features(network.backbone, weights, 0.1, table, carjax.load_config("custom"))
-    return features.features
-
-
-def as_own_table(table, path):
-    table.select("image", "make", "model", "year", "x1", "y1", "x2", "y2", "split").write_csv(path)
-    return config("custom", path, {"verifier.enabled": False})
 
 
 def test_the_drawn_sample(tmp_path, record_property):
@@ -136,24 +114,11 @@ def test_a_verifier_from_few_models(real, count, tmp_path, record_property):
     assert mean.get("at 1%", 0) <= 0.03
 
 
-def test_cars_of_unknown_models_are_unfamiliar(real, tmp_path, record_property):
-    train, test = stanford(real, "train"), stanford(real, "test")
-    models = train.select("make", "model").unique(maintain_order=True)
-    known = models[np.random.default_rng(0).permutation(len(models))[: len(models) // 2]]
-    half = pl.concat([train, test]).join(known, ["make", "model"], maintain_order="left")
-    model = carjax.load(carjax.train(as_own_table(half, tmp_path / "half.csv"), tmp_path / "run"))
-    cars = pl.DataFrame(model.classify(features_of(model, test)))
-    is_known = test["id"].is_in(half["id"].implode())
-    record_property("AUROC", auroc := roc_auc_score(is_known, cars["familiarity"]))
-    record_property(
-        "flagged", [cars["unfamiliar"].filter(mask).mean() for mask in (is_known, ~is_known)]
-    )
-    assert auroc >= 0.90
-
-
 def test_zero_shot_with_the_class_names(real, record_property):
     test = stanford(real, "test")
-    model = carjax.load(labels=list(map(class_name, Taxonomy.from_table(test).leaves)))
+    model = carjax.load(
+        labels=list(map(class_name, Taxonomy.from_table(test).leaves)), closed_set=True
+    )
     names = [car["name"] for car in model.classify(features_of(model, test))]
     right = np.equal(names, list(map(class_name, test.select("make", "model", "year").rows())))
     record_property("top-1", right.mean())
@@ -184,7 +149,7 @@ def test_colors(real, tmp_path, record_property):
 
 
 def test_the_detector_finds_the_main_car_and_nothing_in_an_empty_photo(real, record_property):
-    detector, found = carjax.load(labels=["a", "b"]), 0
+    detector, found = carjax.load(labels=["a", "b"], closed_set=True), 0
     with (real / "scenes/labels.csv").open() as file:
         for row in csv.DictReader(file):
             boxes, _ = detector.detect(Image.open(real / "scenes" / row["image"]).convert("RGB"))

@@ -59,12 +59,11 @@ def test_answers_are_the_softmax_of_cosines_with_names_embedded_once(
     names = ["Audi A4", "Audi A6", "Rover Van"]
     (tmp_path / "names.txt").write_text("\n".join(names))
     options = ["--backbone", siglip, "--labels", tmp_path / "names.txt", "--precision", "float32"]
+    options.append("--closed-set")
     (car,) = json.loads(cli("predict", *options, "--no-detect", "--json", photos[0])[1])["cars"]
     monkeypatch.setattr(TextTower, "_compute", None)
-    model = carjax.load(backbone=siglip, labels=names, precision="float32")
-    texts = TextTower.of(model.model.network.backbone).embed(
-        [f"a photo of a {name}." for name in names]
-    )
+    model = carjax.load(backbone=siglip, labels=names, precision="float32", closed_set=True)
+    texts = TextTower.of(model.model.network.backbone).embed(names)
     (features,) = model.embed(photos[0], detect=False)
     expected = softmax(np.exp(4) * texts @ features / np.linalg.norm(features))
     assert car["name"] == names[expected.argmax()]
@@ -107,7 +106,8 @@ def test_eval_with_no_run_tests_zero_shot_on_the_datas_classes(siglip, photos, c
         f"--config.data.root={tmp_path}/t.csv",
     ]
     assert cli("eval", "--config", *options, "--workdir", tmp_path / "eval")[0] == 0
-    records = carjax.load(backbone=siglip, labels=names).predict(table["image"], detect=False)
+    model = carjax.load(backbone=siglip, labels=names, closed_set=True)
+    records = model.predict(table["image"], detect=False)
     expected = np.mean(
         [record["cars"][0]["name"] for record in records] == table["name"].to_numpy()
     )

@@ -26,6 +26,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _add_experiments(commands)
     _add_photo_commands(commands)
+    _add_export(commands)
     _add_data_commands(commands)
     rest, changes = _take_fields(argv, parser)
     arguments = parser.parse_args(rest)
@@ -119,7 +120,12 @@ def _add_model_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--run", type=Path, help="a trained run; without one, zero-shot")
     command.add_argument("--color-run", type=Path, metavar="RUN", help="a run that gives the color")
     command.add_argument("--labels", type=Path, metavar="FILE", help="zero-shot names, one a line")
-    command.add_argument("--backbone", metavar="NAME", help="a SigLIP checkpoint for zero-shot")
+    command.add_argument("--backbone", metavar="NAME", help="SigLIP or CLIP, for zero-shot")
+    command.add_argument(
+        "--closed-set",
+        action="store_true",
+        help="take every car to be of one of the run's classes, or of the labels",
+    )
 
 
 def _add_photo_commands(commands: Any) -> None:
@@ -127,6 +133,10 @@ def _add_photo_commands(commands: Any) -> None:
     _add_model_options(predict)
     predict.add_argument(
         "--draw", type=Path, metavar="DIR", help="save copies with boxes and names"
+    )
+    predict.add_argument("--largest", action="store_true", help="only each photo's largest car")
+    predict.add_argument(
+        "--min-size", type=int, default=0, metavar="PIXELS", help="skip narrower or lower cars"
     )
     predict.add_argument(
         "--detect-every",
@@ -190,6 +200,23 @@ def _add_serve(commands: Any) -> argparse.ArgumentParser:
         "--queue-size", type=int, default=64, metavar="N", help="photos that may wait (64)"
     )
     return serve
+
+
+def _add_export(commands: Any) -> None:
+    export = _command(commands, "export", "export:export", "Write a model in ONNX, or to share.")
+    export.add_argument("--run", type=Path, help="a trained run; without one, zero-shot")
+    export.add_argument("--output", type=Path, required=True, metavar="DIR")
+    export.add_argument("--format", choices=("onnx", "carjax"), default="onnx", help="onnx")
+    export.add_argument("--labels", type=Path, metavar="FILE", help="zero-shot names, one a line")
+    export.add_argument("--backbone", metavar="NAME", help="SigLIP or CLIP, for zero-shot")
+    onnx = export.add_argument_group("for ONNX")
+    onnx.add_argument("--precision", choices=("float32", "int8"), default="float32")
+    onnx.add_argument("--closed-set", action="store_true", help="leave the catalog out")
+    detector = onnx.add_mutually_exclusive_group()
+    detector.add_argument("--detector", metavar="NAME", help="a DETR on the Hub or in a folder")
+    detector.add_argument(
+        "--no-detect", dest="detect", action="store_false", help="leave the detector out"
+    )
 
 
 def _add_data_commands(commands: Any) -> None:

@@ -27,8 +27,8 @@ from carjax.video import check_video_options, is_video
 
 def load_predictor(arguments: Namespace) -> Predictor:
     """Opens the model that the options of `predict` describe."""
-    zero_shot = {"labels": arguments.labels, "backbone": arguments.backbone}
-    return _load(arguments, color_run=arguments.color_run, **zero_shot)
+    names = ("color_run", "labels", "backbone", "closed_set")
+    return _load(arguments, **{name: getattr(arguments, name) for name in names})
 
 
 def predict(arguments: Namespace) -> int:
@@ -36,6 +36,8 @@ def predict(arguments: Namespace) -> int:
         check_video_options(arguments.detect_every)
         if not arguments.detect:
             raise CarjaxError("A video's vehicles are tracked by detection. Drop --no-detect.")
+        if arguments.largest or arguments.min_size:
+            raise CarjaxError("--largest and --min-size are for photos, and not for videos.")
     predictor = load_predictor(arguments)
     failures = 0
 
@@ -50,9 +52,7 @@ def predict(arguments: Namespace) -> int:
     if arguments.json:
         print_json(records())
     elif arguments.csv:
-        parts = predictor.model.parts
-        part_names = parts.settings["names"] if parts else []
-        print_csv(records(), predictor.heads, part_names, TRACK_COLUMNS if has_video else ())
+        print_csv(records(), predictor, TRACK_COLUMNS if has_video else ())
     else:
         print_tables(records())
     return _exit_status(failures, "files" if has_video else "photos")
@@ -61,7 +61,8 @@ def predict(arguments: Namespace) -> int:
 def _photo_records(
     predictor: Predictor, paths: list[str], arguments: Namespace
 ) -> Iterator[Record]:
-    for record in predictor.stream(paths, arguments.detect):
+    chosen = {"largest": arguments.largest, "min_size": arguments.min_size}
+    for record in predictor.stream(paths, arguments.detect, **chosen):
         if arguments.draw and "cars" in record:
             record["drawn"] = _save_drawn(record, arguments.draw)
         yield record

@@ -8,11 +8,12 @@ from typing import Any
 
 from carjax.cli.printing import print_table
 from carjax.data.table import BOX, LEVELS
-from carjax.models.heads import Head
+from carjax.inference.drawing import UNKNOWN_CAR
+from carjax.inference.predictor import Predictor
 from carjax.report.tables import Table, as_text, distinct_names, printable
 
 Record = dict[str, Any]
-STATUS = ("level", "unfamiliar", "error")
+STATUS = ("level", "unfamiliar", "error", "source", "year_from", "year_to")
 
 
 def print_json(records: Iterable[Record]) -> None:
@@ -20,13 +21,13 @@ def print_json(records: Iterable[Record]) -> None:
         print(json.dumps(record), flush=True)
 
 
-def print_csv(
-    records: Iterable[Record], heads: Iterable[Head], parts: Sequence[str], keys: Sequence[str] = ()
-) -> None:
+def print_csv(records: Iterable[Record], predictor: Predictor, keys: Sequence[str] = ()) -> None:
     """Prints a row for each car, and one for a photo that has none. `keys` are further columns."""
-    answers = list(
-        dict.fromkeys((name, head.attribute) for head in heads for name in head.answer_names)
-    )
+    answers = [(name, head.attribute) for head in predictor.heads for name in head.answer_names]
+    if predictor.classifier.estimates_years:
+        answers.insert(answers.index(("model", False)) + 1, ("year", False))
+    answers = list(dict.fromkeys(answers))
+    parts = predictor.model.parts.settings["names"] if predictor.model.parts else []
     headings = [column for name, _ in answers for column in (name, f"{name}_probability")]
     # carjax's own columns are named first, so that they keep their names beside a user's.
     own = ["image", *keys, *BOX, *STATUS]
@@ -40,7 +41,8 @@ def print_csv(
                 answer = (car.get("attributes", {}) if is_attribute else car).get(name, {})
                 cells += [answer.get("label", answer.get("value")), answer.get("probability")]
             boxes = {part["name"]: _rounded(part["box"]) for part in car.get("parts", ())}
-            cells += [*map(boxes.get, parts), *map((record | car).get, STATUS)]
+            years = dict(zip(STATUS[-2:], car.get("year", {}).get("range", ()), strict=False))
+            cells += [*map(boxes.get, parts), *map((record | car | years).get, STATUS)]
             writer.writerow(as_text(cell) if isinstance(cell, str) else cell for cell in cells)
 
 
@@ -65,16 +67,22 @@ def _cells(car: Record) -> dict[str, str]:
     def shown(answer: Record) -> str:
         if "value" in answer:
             return f"{answer['value']:.4g}"
+        if "range" in answer:
+            return "{} ({} to {})".format(answer["label"], *answer["range"])
         return f"{answer['label']} ({answer['probability']:.0%})"
 
     cells = {n: shown(a) for n, a in car.items() if isinstance(a, dict) and n != "attributes"}
     if "track" in car:
         seconds = "{first_time:.1f} to {last_time:.1f}".format_map(car)
         cells = {"track": str(car["track"]), "seconds": seconds} | cells
-    if levels := [level for level in LEVELS if level in car]:
+    if levels := [level for level in LEVELS if "runners_up" in car.get(level, ())]:
+        if car["level"] is None:
+            cells |= {level: "" for level in LEVELS if level in car} | {levels[0]: UNKNOWN_CAR}
         trusted = "only the make" if car["level"] == "make" else car["level"] or "nothing"
         cells["trusted"] = trusted + ", unlike any trained on" * bool(car["unfamiliar"])
-        cells["runner-up"] = "".join(map(shown, car[levels[-1]]["runners_up"][:1]))
+        cells["source"] = car["source"] if car["level"] else ""
+        others = car[levels[-1]]["runners_up"][:1] if car["level"] else []
+        cells["runner-up"] = "".join(shown(other | {"label": other["name"]}) for other in others)
     if attributes := car.get("attributes"):
         cells["attributes"] = ", ".join(f"{name} {shown(a)}" for name, a in attributes.items())
     return cells | {"box": _rounded(car["box"])}

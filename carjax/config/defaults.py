@@ -72,6 +72,9 @@ FIELDS: Mapping[str, Field] = {
     "model.projection": Field(0, "The width of a trained linear last stage. Zero is none."),
     "model.image_size": Field(None, "In pixels. Unset is the backbone's own.", kind=int),
     "model.ellipse": Field(False, "Blank each crop's corners, as Sighthound does for color."),
+    "model.catalog": Field(
+        True, "Save the catalog with the model, so that it names other cars too."
+    ),
     "model.precision": Field("auto", "The arithmetic of the backbone's products.", PRECISIONS),
     "augment.flip": Field(False, "Mirror half of the photos."),
     "augment.rotation": Field(0.0, "Rotate by at most this many degrees, either way."),
@@ -111,6 +114,7 @@ FIELDS: Mapping[str, Field] = {
     "train.checkpoint_minutes": Field(5.0, "The longest time between two checkpoints."),
     "eval.every": Field(10, "Epochs between validations. The last epoch has one too.", POSITIVE),
     "eval.batch_size": Field(None, "The batch size for passes with no gradient.", POSITIVE, int),
+    "eval.calibration_folds": Field(5, "Folds that calibrate if `val` is small. Zero uses `val`."),
     "eval.only": Field(False, "Train nothing, and test the run that `init_from` names."),
     "eval.known_models_only": Field(False, "In an evaluation, skip models that the run lacks."),
     "eval.report": Field(True, "Write report.html. `carjax report` can write it later."),
@@ -182,5 +186,6 @@ HEADS: Mapping[str, Mapping[str, Any]] = {
     "doors": {"kind": "categorical"},
     "seats": {"kind": "categorical"},
     "type": {"kind": "categorical", "text_prior": 1.0},
+    "viewpoint": {"kind": "categorical", **CLASSIFIER, "backbone_share": 0.0, "text_prior": 0.0},
     "other": {"kind": "auto"},  # For every further column of attributes.
 }

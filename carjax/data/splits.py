@@ -124,6 +124,15 @@ def model_numbers(table: pl.DataFrame) -> np.ndarray:
     return _numbers(table, ("make", "model"), pl.col("model").is_not_null())
 
 
+def class_folds(table: pl.DataFrame, count: int, seed: int) -> np.ndarray:
+    """Returns each row's fold. Folds are stratified by class, and a group stays in one."""
+    order = np.random.default_rng(seed).permutation(len(table))
+    rows = table.select(group=GROUP, label=class_numbers(table), order=order)
+    groups = rows.unique("group", keep="first").sort("label", "order").with_row_index("turn")
+    turns = rows["group"].replace_strict(groups["group"], groups["turn"])
+    return (turns % count).to_numpy()
+
+
 def model_folds(table: pl.DataFrame, count: int, seed: int) -> np.ndarray:
     """Splits whole car models into `count` folds. Returns each row's fold, or -1 without a model.
 

@@ -59,12 +59,14 @@ def _answers(
     examples, answers, frames = predictions.examples, predictions.answers(head.name), []
     for name in head.answer_names:
         path = LEVELS[: LEVELS.index(name) + 1] if name in LEVELS else (name,)
-        rows = [
+        rows: list[dict[str, Any]] = [
             answer[name] | {"predicted": class_name([answer.get(n, {}).get("label") for n in path])}
             if name in answer
             else {}
             for answer in answers
         ]
+        for other in (other for row in rows for other in row.get("runners_up", ())):
+            other["label"] = other.pop("name", other["label"])
         frame = pl.DataFrame(rows, ANSWER_FIELDS).with_columns(
             examples["id"], name=pl.lit(name), attribute=head.attribute
         )

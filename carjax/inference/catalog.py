@@ -64,7 +64,7 @@ def load_catalog() -> tuple[Entry, ...]:
 
 def canonical_make(make: str) -> str | None:
     """Returns the catalog's spelling of a make or of its alias, or None if it is unknown."""
-    return _makes_by_key().get(_key(make))
+    return _makes_by_key().get(name_key(make))
 
 
 def find_entry(make: str | None, model: str) -> Entry | None:
@@ -109,7 +109,7 @@ def _words(name: str) -> list[str]:
     return WORD.findall(plain.replace("&", " and "))
 
 
-def _key(name: str) -> str:
+def name_key(name: str) -> str:
     """Returns the form in which names are compared: `Citroën C-Zero` is `citroenczero`."""
     return "".join(_words(name))
 
@@ -153,9 +153,9 @@ def _parse_names(make: str, text: str | None) -> tuple[Name, ...]:
 @cache
 def _makes_by_key() -> dict[str, str]:
     sold_as = {make for entry in load_catalog() for make, _ in entry.names}
-    makes = {_key(make): make for make in sold_as}
+    makes = {name_key(make): make for make in sold_as}
     for make, aliases in _read_file()["aliases"].items():
-        makes.update(dict.fromkeys(map(_key, aliases), make))
+        makes.update(dict.fromkeys(map(name_key, aliases), make))
     return makes
 
 
@@ -163,7 +163,7 @@ def _makes_by_key() -> dict[str, str]:
 def _make_prefixes(make: str) -> list[str]:
     """Lists the keys that may come before a model: any spelling of its make, once or twice."""
     make = canonical_make(make) or make
-    spellings = [_key(name) for name in (make, *_read_file()["aliases"].get(make, ()))]
+    spellings = [name_key(name) for name in (make, *_read_file()["aliases"].get(make, ()))]
     return spellings + [first + second for first, second in product(spellings, repeat=2)]
 
 
@@ -171,7 +171,7 @@ def _keys_and_entries() -> Iterator[tuple[str, Entry]]:
     """Yields the key of every way to write each entry with its make."""
     for entry, variants in _variants_by_entry().items():
         for make, model in (*entry.names, *variants):
-            model_key = _key(model)
+            model_key = name_key(model)
             for prefix in _make_prefixes(make):
                 yield prefix + model_key, entry
 
@@ -187,7 +187,7 @@ def _entries_by_model_key() -> dict[str, Entry]:
     candidates = defaultdict(set)
     for entry in load_catalog():
         for _, model in entry.names:
-            candidates[_key(model)].add(entry)
+            candidates[name_key(model)].add(entry)
     return {
         key: entries.pop()
         for key, entries in candidates.items()

@@ -10,11 +10,14 @@ from carjax.fonts import load_font
 from carjax.parts.drawing import draw_parts
 
 INK, PAPER = "#10151c", "#ffd23f"
+UNKNOWN_CAR = "unknown car"
 
 
 def trusted_name(car: dict[str, Any]) -> str:
-    """Returns the name as far as it is trusted, and the rest of it as a guess."""
-    levels = [level for level in LEVELS if level in car]
+    """Returns the name as far as it is trusted, and the rest as a guess if any of it is."""
+    if car.get("level", "any") is None:
+        return UNKNOWN_CAR
+    levels = [level for level in LEVELS if level in car and "range" not in car[level]]
     depth = levels.index(car["level"]) + 1 if car.get("level") else 0
     labels = [car[level]["label"] for level in levels]
     guess = f"({' '.join(labels[depth:])}?)" if labels[depth:] else ""
@@ -30,7 +33,7 @@ def draw(photo: PhotoLike, cars: list[dict[str, Any]]) -> Image.Image:
     for car in reversed(cars):
         draw_parts(image, car.get("parts", []))
         if car is not cars[0] and car.get("level", "any") is None:
-            pen.rectangle(car["box"], outline=PAPER)  # Mere guesses would bury the answers.
+            pen.rectangle(car["box"], outline=PAPER)  # More captions would bury the answers.
             if in_video:
                 number = f"#{car['track']}"
                 pen.text(car["box"][:2], number, PAPER, font, "ld", stroke_width=1, stroke_fill=INK)

@@ -31,6 +31,7 @@ class Scene:
     scores: Any = None  # The detector's, if it found the boxes.
     features: np.ndarray = field(default_factory=lambda: np.empty((0, 0), np.float32))
     cars: list[dict[str, Any]] = field(default_factory=list)
+    is_monochrome: bool = False
     error: str | None = None
 
     @property
@@ -44,6 +45,14 @@ class Scene:
             yield
         except UnreadablePhoto as error:
             self.error = str(error)
+
+    def drop_small_cars(self, min_size: float) -> None:
+        """Leaves out the cars whose box is narrower or lower than `min_size` pixels."""
+        if min_size and not self.error:
+            kept = (self.boxes[:, 2:] - self.boxes[:, :2]).min(1) >= min_size
+            self.boxes = self.boxes[kept]
+            self.scores = None if self.scores is None else self.scores[kept]
+            self.features = self.features[kept] if len(self.features) else self.features
 
     def raise_error(self) -> None:
         if self.error:

@@ -27,6 +27,7 @@ def load(
     backbone: str | None = None,
     detector: str = DEFAULT_DETECTOR,
     precision: str | None = None,
+    closed_set: bool = False,
 ) -> Predictor:
     """Opens a trained model or, without `run`, names cars zero-shot.
 
@@ -37,15 +38,20 @@ def load(
       backbone: for zero-shot, a SigLIP or CLIP checkpoint.
       detector: a Hub id or a folder. It is loaded when it is first needed.
       precision: by default the one that suits this hardware.
+      closed_set: take every car to be of one of the run's classes, or of the `labels`.
     """
     show_progress()
     # Each kind of model imports only what it needs, so that a command starts sooner.
     if run is None:
-        from carjax.inference.zero_shot import zero_shot_classes, zero_shot_model
+        from carjax.inference import zero_shot
 
-        model = zero_shot_model(
-            backbone or DEFAULT_BACKBONE, precision or "auto", zero_shot_classes(labels)
+        leaves = () if labels is None else zero_shot.zero_shot_classes(labels)
+        model, tower = zero_shot.zero_shot_model(
+            backbone or DEFAULT_BACKBONE, precision or "auto", leaves
         )
+        model = zero_shot.with_appearance_heads(model, tower)
+        if not (closed_set and leaves):
+            model = zero_shot.with_catalog(model, tower)
     elif labels is not None or backbone:
         raise CarjaxError("A run has its own labels and backbone. Those options are for zero-shot.")
     else:
@@ -54,8 +60,8 @@ def load(
     if model.parts:
         from carjax.inference.part_predictor import PartPredictor
 
-        return PartPredictor(model, color_model)
-    return Predictor(model, color_model, detector, precision)
+        return PartPredictor(model, color_model, closed_set)
+    return Predictor(model, color_model, detector, precision, closed_set)
 
 
 def load_features_only(backbone_name: str, detector: str, precision: str | None) -> Predictor:
@@ -78,6 +84,5 @@ def _color_only(model: SavedModel, run: PathLike) -> SavedModel:
         raise CarjaxError(f"{run} is part-based, and cannot give another run's color.")
     if "color" not in model.network.heads:
         raise CarjaxError(f"{run} has no color head. Train one with the `color` config.")
-    return replace(
-        model, network=replace(model.network, heads={"color": model.network.heads["color"]})
-    )
+    network = replace(model.network, heads={"color": model.network.heads["color"]})
+    return replace(model, network=network, catalog=None)

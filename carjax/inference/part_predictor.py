@@ -6,6 +6,7 @@ import numpy as np
 
 from carjax.errors import CarjaxError
 from carjax.inference.inputs import Scene
+from carjax.inference.monochrome import is_monochrome
 from carjax.inference.predictor import Predictor
 from carjax.models.forward import Batched, on_cpu
 from carjax.models.saved import SavedModel
@@ -16,8 +17,8 @@ from carjax.parts.selective_search import selective_search
 class PartPredictor(Predictor):
     """Detection and embedding are one pass here, over the whole photo."""
 
-    def __init__(self, model: SavedModel, color_model: SavedModel | None = None) -> None:
-        super().__init__(model, color_model)
+    def __init__(self, model: SavedModel, color_model: SavedModel | None, closed_set: bool) -> None:
+        super().__init__(model, color_model, closed_set=closed_set)
         self.parts, weights = PartModel.from_saved(model)
         stages = self.parts.backbone.for_inference(model.variables.backbone)
         describe = Batched(
@@ -40,7 +41,9 @@ class PartPredictor(Predictor):
                 raise CarjaxError("A part-based model takes one box for each photo.")
             with scene.noting_errors():
                 box = scene.boxes[0] / (scene.photo.size * 2) * (np.nan if searches else 1)
-                rows.append((scene, scene.photo.crop(self.parts.backbone.cropper(0)), box))
+                crop = scene.photo.crop(self.parts.backbone.cropper(0))
+                scene.is_monochrome = self._answers_color and is_monochrome(scene.photo, crop)
+                rows.append((scene, crop, box))
         if not rows:
             return
         found, pixels, given = zip(*rows, strict=True)
@@ -60,5 +63,9 @@ class PartPredictor(Predictor):
                 if not np.isnan(score)
             ]
 
-    def _embed(self, scenes: list[Scene], detect: bool, largest_only: bool = False) -> None:
+    def _embed(
+        self, scenes: list[Scene], detect: bool, largest_only: bool = False, min_size: float = 0
+    ) -> None:
         self._locate(scenes, detect)
+        for scene in scenes:
+            scene.drop_small_cars(min_size)

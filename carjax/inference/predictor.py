@@ -14,7 +14,9 @@ from carjax.inference import whole_photos
 from carjax.inference.answers import Classifier
 from carjax.inference.embedder import Embedder
 from carjax.inference.inputs import NO_CAR, Photos, Scene, clip_boxes, each_scene
+from carjax.inference.monochrome import is_monochrome
 from carjax.inference.search import Gallery
+from carjax.models.boxes import area
 from carjax.models.detector import Detections, Detector
 from carjax.models.forward import on_cpu
 from carjax.models.network import unit_length
@@ -40,8 +42,10 @@ class Predictor:
         color_model: SavedModel | None = None,
         detector: str = DEFAULT_DETECTOR,
         precision: str | None = None,
+        closed_set: bool = False,
     ) -> None:
-        self.model, self.embedder, self.classifier = model, Embedder.of(model), Classifier(model)
+        self.model, self.embedder = model, Embedder.of(model)
+        self.classifier = Classifier(model, closed_set)
         self._detector_settings = detector, "float32" if precision == "float32" else "auto"
         self._lock = threading.Lock()
         self._color = Predictor(color_model) if color_model else None
@@ -49,6 +53,7 @@ class Predictor:
         self._color_shares_features = bool(
             self._color and not model.parts and self._color.embedder.key == self.embedder.key
         )
+        self._answers_color = "color" in self.classifier.heads or self._color is not None
 
     def detect(self, photos: Photos) -> Any:
         """Returns one photo's `Detections`, which has `boxes` and `scores`, or a list of them."""
@@ -87,6 +92,8 @@ class Predictor:
         boxes: Any = None,
         features: bool = False,
         probabilities: bool = False,
+        largest: bool = False,
+        min_size: float = 0,
     ) -> Any:
         """Returns `{"image": ..., "cars": [...]}` for one photo, or a list of such for several.
 
@@ -95,9 +102,19 @@ class Predictor:
         Args:
           features: adds each car's `features`.
           probabilities: adds each car's `probabilities`, in the order of `class_names`.
+          largest: keeps only each photo's largest car.
+          min_size: leaves out cars whose box is narrower or lower than this many pixels.
         """
         records = list(
-            self.stream(photos, detect, boxes=boxes, features=features, probabilities=probabilities)
+            self.stream(
+                photos,
+                detect,
+                boxes=boxes,
+                features=features,
+                probabilities=probabilities,
+                largest=largest,
+                min_size=min_size,
+            )
         )
         if not is_photo(photos):
             return records
@@ -112,11 +129,13 @@ class Predictor:
         boxes: Any = None,
         features: bool = False,
         probabilities: bool = False,
+        largest: bool = False,
+        min_size: float = 0,
     ) -> Iterator[dict[str, Any]]:
         """As `predict`, but yields a record at a time, in constant memory."""
 
         def run(scenes: list[Scene]) -> None:
-            self._embed(scenes, detect)
+            self._embed(scenes, detect, largest, min_size)
             self._answer([scene for scene in scenes if not scene.error], features, probabilities)
 
         for scene in self._map(run, each_scene(photos, boxes), detect and boxes is None):
@@ -191,12 +210,12 @@ class Predictor:
     @property
     def heads(self) -> list[Any]:
         """The model's heads, and then any color run's."""
-        return [*self.model.network.heads.values(), *(self._color.heads if self._color else ())]
+        return [*self.classifier.heads.values(), *(self._color.heads if self._color else ())]
 
     @property
     def class_names(self) -> dict[str, list[str]]:
         """For each answer that is a class, the names of all its classes in order."""
-        return {answer: names for head in self.heads for answer, names in head.class_names.items()}
+        return self.classifier.class_names | (self._color.class_names if self._color else {})
 
     @cached_property
     def feature_count(self) -> int:
@@ -249,12 +268,17 @@ class Predictor:
             for scene, (boxes, scores) in zip(unlocated, found, strict=True):
                 scene.boxes, scene.scores = boxes.astype(float).round(1), scores
 
-    def _embed(self, scenes: list[Scene], detect: bool, largest_only: bool = False) -> None:
+    def _embed(
+        self, scenes: list[Scene], detect: bool, largest_only: bool = False, min_size: float = 0
+    ) -> None:
         """Gives each photo its cars' boxes and features."""
         self._locate(scenes, detect)
         views = []
         for scene in scenes:
+            scene.drop_small_cars(min_size)
             if not scene.error:
+                if largest_only and scene.scores is None:  # The detector's come largest first.
+                    scene.boxes = scene.boxes[np.argsort(-area(scene.boxes))]
                 detected = scene.scores is not None and whole_photos.was_trained_on_them(self.model)
                 views.append(
                     (scene, whole_photos.views(scene) if detected else scene.boxes, detected)
@@ -268,7 +292,8 @@ class Predictor:
         for scene, boxes, detected in views:
             if detected and not scene.error:
                 whole_photos.choose(scene, self.classifier, self.model, boxes)
-            scene.features = scene.features[: 1 if largest_only else None]
+            if largest_only:
+                scene.boxes, scene.features = scene.boxes[:1], scene.features[:1]
 
     def _embed_boxes(self, views: list[tuple[Scene, Any]]) -> None:
         """Sets each scene's features to those of the boxes beside it, all in one batched pass."""
@@ -279,6 +304,8 @@ class Predictor:
                 own = [scene.photo.crop(self.embedder.cropper, box) for box in boxes]
                 spans.append((scene, slice(len(crops), len(crops) + len(own))))
                 crops += own
+                if own and self._answers_color:
+                    scene.is_monochrome = is_monochrome(scene.photo, own[0])
         with self._lock:  # So that only one thread prepares the weights.
             forward = self.embedder.forward
         features = forward(np.stack(crops)) if crops else np.empty((0, 0), np.float32)
@@ -306,6 +333,9 @@ class Predictor:
                 if scene.scores is not None:
                     car["detection_score"] = round(float(scene.scores[n]), 4)
                 car |= scene.details | next(remaining) | ({"features": row} if features else {})
+                if scene.is_monochrome:
+                    car.pop("color", None)
+                    car.get("probabilities", {}).pop("color", None)
                 scene.cars.append(car)
 
     def _classify(self, features: np.ndarray, probabilities: bool) -> list[dict[str, Any]]:

@@ -89,7 +89,7 @@ def _zero_shot(dataset: Dataset, config: ConfigDict) -> SavedModel:
     leaves, colors = Taxonomy.from_table(table).leaves, table["color"].drop_nulls().unique().sort()
     if len(leaves) < 2 and len(colors) < 2:
         raise CarjaxError(f"{dataset.root} has no classes or colors to test zero-shot.")
-    model = zero_shot_model(settings.backbone, settings.precision, leaves, colors.to_list(), ())
+    model, _ = zero_shot_model(settings.backbone, settings.precision, leaves, colors.to_list())
     return replace(model, margin=config.data.margin)
 
 

@@ -3,8 +3,7 @@
 import numpy as np
 import polars as pl
 
-from carjax.data.duplicates import GROUP
-from carjax.data.splits import class_columns, class_numbers
+from carjax.data.splits import class_columns, class_folds, class_numbers
 from carjax.data.taxonomy import class_name
 from carjax.errors import CarjaxError
 from carjax.models.network import unit_length
@@ -28,7 +27,7 @@ def rank_suspects(table: pl.DataFrame, features: np.ndarray, seed: int) -> pl.Da
     embeddings = np.asarray(unit_length(features))
     some = slice(None, None, len(table) // SCALER_PHOTOS + 1)
     scaled = np.asarray(unit_length(Scaler.fitted(embeddings[some], classes[some])(embeddings)))
-    folds = _folds(table, classes, seed)
+    folds = class_folds(table, FOLDS, seed)
     sums = np.zeros((FOLDS, classes.max() + 1, scaled.shape[1]), np.float32)
     np.add.at(sums, (folds, classes), scaled)
     own, best, nearest = np.zeros(len(table)), np.zeros(len(table)), np.zeros(len(table), int)
@@ -60,11 +59,3 @@ def rank_suspects(table: pl.DataFrame, features: np.ndarray, seed: int) -> pl.Da
         }
     )
     return ranked.sort("doubt", descending=True, maintain_order=True).with_row_index("rank", 1)
-
-
-def _folds(table: pl.DataFrame, classes: np.ndarray, seed: int) -> np.ndarray:
-    """Returns stratified folds, in which the rows of a group stay together."""
-    order = np.random.default_rng(seed).permutation(len(table))
-    rows = table.select(group=GROUP, label=classes, order=order)
-    folds = rows.with_columns(fold=pl.col("order").rank("ordinal").over("label") % FOLDS)
-    return folds.select(pl.col("fold").first().over("group")).to_series().to_numpy()

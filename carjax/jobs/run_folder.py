@@ -106,6 +106,7 @@ def former_settings(began: Mapping[str, Any], config: ConfigDict) -> dict[str, A
     """Returns the run's values for fields that a later release added, or whose default it moved."""
     recorded, defaults = began["config"], _recorded(default_config())
     settings = {path: value for path, value in defaults.items() if path not in recorded}
+    settings |= {f"{h}weight": 0.0 for h in migrations.ADDED_HEADS if f"{h}weight" not in recorded}
     for pattern, value in migrations.FORMER_VALUES.items() if began["format_version"] == 1 else ():
         settings |= {p: value for p in recorded if fnmatchcase(p, pattern) and recorded[p] == value}
     fields = flattened(config)
@@ -176,6 +177,10 @@ def _differences(began: Mapping[str, Any], config: ConfigDict) -> list[str]:
     before = _recorded(default_config()) | began["config"]
     before = {p: v for p, v in before.items() if p in began["config"] or not p.startswith("heads.")}
     now = _recorded(config) | former_settings(began, config)
+    # A head that a later release added makes no difference while it has no weight.
+    for head in migrations.ADDED_HEADS:
+        if f"{head}weight" not in began["config"] and not now.get(f"{head}weight"):
+            now = {path: value for path, value in now.items() if not path.startswith(head)}
     return [
         f"{path} was {before.get(path, 'unset')} and is now {now.get(path, 'unset')}"
         for path in sorted({*before, *now})

@@ -31,6 +31,7 @@ from carjax.devices import on_process_zero
 from carjax.errors import CarjaxError
 from carjax.experiment import Experiment
 from carjax.feature_store import checksum
+from carjax.inference.zero_shot import with_appearance_heads, with_catalog
 from carjax.jobs import setup
 from carjax.jobs.boxes import has_whole_photos, with_detected_boxes
 from carjax.jobs.evaluate import evaluate
@@ -120,7 +121,7 @@ class TrainingJob:
             features_are_fixed=not tunes,
         )
         # The text tower matches only the image tower that it was published with.
-        tower = TextTower.of(backbone) if setup.is_published(config) else None
+        self._tower = tower = TextTower.of(backbone) if setup.is_published(config) else None
         if not self._began:
             rules = [
                 *data_rules(experiment, own_splits, bool(tower), earlier),
@@ -194,7 +195,13 @@ class TrainingJob:
         }
         frozen, _ = model.network.backbone.split(model.variables.backbone, config.model.frozen)
         borrowed = frozen if self._is_point and setup.is_published(config) else None
-        replace(model, trained_on=trained_on).save(self.workdir / "model", borrowed)
+        model = replace(model, trained_on=trained_on)
+        # Drawn cars are in no catalog, and a sweep's points are only compared.
+        is_for_use = config.model.catalog and not dataset.synthetic and not self._is_point
+        if self._tower and published and is_for_use:
+            model = with_appearance_heads(model, self._tower)
+            model = with_catalog(model, self._tower, outcome.train_embeddings)
+        model.save(self.workdir / "model", borrowed)
         for name, rows in (
             (TRAINED_PHOTOS, dataset.rows(TRAIN, VAL)),
             (TUNED_PHOTOS, dataset.table.filter(self.experiment.tuned_on)),
@@ -209,6 +216,8 @@ class TrainingJob:
 
 def _build_heads(config: ConfigDict, dataset: Dataset) -> dict[str, Head]:
     heads = build_heads(config.heads, dataset.rows(TRAIN, VAL), needed=not config.parts.enabled)
+    if "viewpoint" in heads and heads["viewpoint"].width == 1:  # It would give that to any photo.
+        del heads["viewpoint"]
     if "color" in heads and (config.augment.grayscale or config.augment.mixup):
         raise CarjaxError("augment.grayscale and augment.mixup change color. Turn them off.")
     classes = [max(head.class_names.values(), key=len, default=None) for head in heads.values()]

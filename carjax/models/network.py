@@ -11,7 +11,7 @@ import numpy as np
 
 from carjax.models.backbone import Backbone, Weights
 from carjax.models.forward import Batched
-from carjax.models.heads import Head
+from carjax.models.heads import Head, Tree
 from carjax.models.heads.head import Arrays, Parameters
 from carjax.models.scaler import Scaler
 
@@ -38,6 +38,12 @@ class Variables(NamedTuple):
 class Network:
     backbone: Backbone
     heads: dict[str, Head]
+
+    @property
+    def tree(self) -> Tree | None:
+        """The head that names the car, if there is one."""
+        trees = (head for head in self.heads.values() if isinstance(head, Tree))
+        return next((tree for tree in trees if not tree.attribute), None)
 
     def outputs(self, name: str, variables: Variables, embeddings: jax.Array) -> jax.Array:
         """Returns one head's logits or standardized values, [photo, head.width]."""

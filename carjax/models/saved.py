@@ -1,6 +1,7 @@
 """A run's `model/` folder: one JSON file and one of arrays, and no pickle."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -15,6 +16,7 @@ from carjax.errors import CarjaxError
 from carjax.feature_store import checksum
 from carjax.models.backbone import Backbone, Weights
 from carjax.models.heads import head_from_json, head_to_json
+from carjax.models.hub import fetch_latest, repository_named_by
 from carjax.models.network import Network, Variables
 from carjax.models.pretrained import load_backbone
 from carjax.models.scaler import Scaler
@@ -26,8 +28,8 @@ from carjax.verification.verifier import Verifier
 DESCRIPTION, ARRAYS = "model.json", "weights.safetensors"
 
 
-class SavedParts(NamedTuple):
-    """A part model's settings and arrays, which only `carjax.parts` reads."""
+class Section(NamedTuple):
+    """JSON settings and arrays that a higher layer saves with a model, and alone reads."""
 
     settings: dict[str, Any]
     arrays: dict[str, Any]
@@ -40,6 +42,8 @@ class SavedModel:
     Attributes:
       margin: what was added around each box in training, as a fraction of its size.
       unfamiliar_below: a car whose max-logit score is below this is like none trained on.
+      familiarity: the mean and standard deviation of that score on held-out photos.
+      catalog: the text features with which it names cars outside its classes.
       trained_on: the data set's name, whether it is synthetic, how its photos were cropped,
         whether the backbone is as published, and what `precision=auto` meant on that hardware.
     """
@@ -51,7 +55,9 @@ class SavedModel:
     verifier: Verifier | None = None
     why_no_verifier: str | None = "its run did not evaluate verification"
     trained_on: dict[str, Any] = field(default_factory=dict)
-    parts: SavedParts | None = None
+    parts: Section | None = None
+    familiarity: Sequence[float] | None = None
+    catalog: Section | None = None
 
     def arrays(self) -> dict[str, Any]:
         """Returns every array, nested as in the file."""
@@ -61,6 +67,7 @@ class SavedModel:
             "verifier": verifier.model._asdict() if verifier else {},
             "decision": verifier.calibrator._asdict() if verifier else {},
             "parts": self.parts.arrays if self.parts else {},
+            "catalog": self.catalog.arrays if self.catalog else {},
         }
 
     def save(self, folder: Path, borrowed: Weights | None = None) -> None:
@@ -80,6 +87,8 @@ class SavedModel:
             "why_no_verifier": None if self.verifier else self.why_no_verifier,
             "heads": [head_to_json(head) for head in self.network.heads.values()],
             "parts": self.parts.settings if self.parts else None,
+            "familiarity": self.familiarity,
+            "catalog": self.catalog.settings if self.catalog else None,
         }
         with atomic_write(folder) as draft:
             draft.mkdir()
@@ -89,7 +98,9 @@ class SavedModel:
 
     @classmethod
     def load(cls, run: Path) -> Self:
-        """Opens a run's folder, or its `model/`."""
+        """Opens a run's folder, its `model/`, or a repository on the Hub."""
+        if repository := repository_named_by(run):
+            run = fetch_latest(repository, [DESCRIPTION, ARRAYS])
         folder = run if (run / DESCRIPTION).is_file() else run / "model"
         if not (folder / DESCRIPTION).is_file():
             hint = "Give a run's folder."
@@ -140,6 +151,10 @@ class SavedModel:
         if "verifier" in arrays:
             model = JointBayesianModel(**arrays["verifier"])
             verifier = Verifier(model, Calibrator(**arrays["decision"]))
+
+        def section(name: str) -> Section | None:
+            return Section(description[name], arrays[name]) if description.get(name) else None
+
         return cls(
             Network(backbone, heads),
             variables,
@@ -148,7 +163,9 @@ class SavedModel:
             verifier,
             description["why_no_verifier"],
             description["trained_on"],
-            SavedParts(description["parts"], arrays["parts"]) if description["parts"] else None,
+            section("parts"),
+            description.get("familiarity"),
+            section("catalog"),
         )
 
 

@@ -13,7 +13,7 @@ from carjax.config.defaults import CONSTRAINTS
 from carjax.errors import CarjaxError
 from carjax.models.backbone import Backbone, Weights
 from carjax.models.network import unit_length
-from carjax.models.saved import SavedModel, SavedParts
+from carjax.models.saved import SavedModel, Section
 from carjax.parts.detectors import Detections, Detectors, best, learned_proposals, pose_of
 from carjax.parts.joint import Configuration, best_configuration, log_constraint, with_object
 from carjax.parts.priors import Mixture, Priors
@@ -78,9 +78,9 @@ class PartModel:
         model = cls(saved.network.backbone, **saved.parts.settings)
         return model, PartWeights.from_dict(saved.parts.arrays)
 
-    def saved(self, weights: PartWeights) -> SavedParts:
+    def saved(self, weights: PartWeights) -> Section:
         settings = {key: value for key, value in vars(self).items() if key != "backbone"}
-        return SavedParts(settings, weights.to_dict())
+        return Section(settings, weights.to_dict())
 
     @property
     def kinds(self) -> list[str]:

@@ -7,8 +7,10 @@ import numpy as np
 import polars as pl
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from carjax.data.table import LEVELS
 from carjax.data.taxonomy import natural_order
 from carjax.models.heads.head import CONFIDENCE_BINS
+from carjax.models.heads.tree import TRUSTED
 from carjax.report.intervals import wilson
 from carjax.report.plot import SIZE, Plot, plotting, short
 from carjax.report.predictions import SavedPredictions
@@ -86,6 +88,27 @@ def reliability(tested: SavedPredictions) -> Plot | None:
         axes.errorbar(stated, rate, reach, fmt="o", capsize=2, label="this model, 95% intervals")
         axes.set(xlabel="stated probability", ylabel="fraction that is right")
         axes.legend()
+    return plot
+
+
+def trust(tested: SavedPredictions) -> Plot | None:
+    """Plots how often trusted answers are right against how many are trusted, at each level."""
+    by_level = {level: tested.answers_to(level).drop_nulls("score") for level in LEVELS}
+    if not (by_level := {level: answers for level, answers in by_level.items() if len(answers)}):
+        return None
+    with plotting("Trusted answers that are right") as (plot, axes):
+        for level, answers in by_level.items():
+            ordered = answers.drop_nulls("probability").sort("probability", descending=True)
+            counts = np.arange(1, len(ordered) + 1)
+            points = np.stack([counts / len(answers), ordered["score"].cum_sum() / counts], -1)
+            (line,) = axes.plot(*points[:: len(points) // MAX_POINTS + 1].T, label=level)
+            if trusted := int((ordered["probability"] >= TRUSTED).sum()):
+                axes.plot(*points[trusted - 1], "o", color=line.get_color())
+        axes.set(xlabel=f"trusted (the dots are at a probability of {TRUSTED})", ylabel="right")
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(alpha=0.3)
+        axes.legend(loc="lower left")
     return plot
 
 

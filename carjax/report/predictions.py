@@ -128,7 +128,8 @@ class SavedPredictions:
         answers = self.answers.remove("attribute")
         scored = answers.drop_nulls("score")
         names = (scored if len(scored) else answers)["name"].unique(maintain_order=True).to_list()
-        return next((n for n in ("year", "model", "make") if n in names), next(iter(names), None))
+        preferred = (name for name in ("year", "model", "make", "color") if name in names)
+        return next(preferred, next(iter(names), None))
 
     def answers_to(self, name: str | None) -> pl.DataFrame:
         """Returns the answers of one name, with each photo's make, model and viewpoint."""

@@ -81,6 +81,9 @@ class Report:
     def reliability(self) -> Plot | None:
         return plots.reliability(self.tested)
 
+    def trust(self) -> Plot | None:
+        return plots.trust(self.tested)
+
     def attribute(self, name: str) -> Plot | None:
         return plots.attribute(self.tested, name)
 
@@ -131,6 +134,7 @@ class Report:
             "Classification": {
                 **{f"accuracy_by_{group}": self.accuracy_by(group) for group in GROUPS},
                 "reliability": self.reliability(),
+                "trust": self.trust(),
                 "confusions": self.confusions(),
                 "mistakes": self.mistakes(),
                 "top5": self.top5(),

@@ -24,6 +24,7 @@ from carjax.models.forward import Batched
 from carjax.models.network import Variables, unit_length
 from carjax.models.saved import SavedModel
 from carjax.models.text import TextTower
+from carjax.training.cross_validation import cross_validated
 from carjax.training.head_init import HeadInit
 from carjax.training.losses import Loss, build_losses
 from carjax.training.sampler import steps_per_epoch
@@ -52,8 +53,12 @@ class ClassificationTask(Task):
         experiment, evaluators = self.experiment, self.evaluators
         variables, history = trainer.fit(self, name)
         calibration = Calibration(**history.calibration)
-        temperatures = {head: np.float32(t) for head, t in calibration.temperatures.items()}
-        variables = variables._replace(temperatures=temperatures)
+        if better := cross_validated(self):
+            temperatures = {**calibration.temperatures, **better.temperatures}
+            calibration = replace(better, temperatures=temperatures)
+        variables = variables._replace(
+            temperatures={head: np.float32(t) for head, t in calibration.temperatures.items()}
+        )
         predict = Predict(experiment, variables, self._embedder(variables), TEST)
         self._refuse_collapse(predict)
         model = SavedModel(
@@ -61,11 +66,13 @@ class ClassificationTask(Task):
             variables._replace(backbone=self.weights | variables.backbone),
             experiment.config.data.margin,
             calibration.unfamiliar_below,
+            familiarity=calibration.familiarity,
         )
         outcome = evaluate_model(model, evaluators, predict)
         figures = outcome.test.figures
         trainer.writer(trainer.writer.step, {n: figures[n] for n in figures if n[:4] != "val/"})
-        return replace(outcome, histories=(history,))
+        trained = None if variables.backbone else self._sample(experiment.masks[REFIT].rows)[1]
+        return replace(outcome, histories=(history,), train_embeddings=trained)
 
     @cached_property
     def losses(self) -> dict[str, Loss]:
@@ -92,9 +99,7 @@ class ClassificationTask(Task):
         experiment, config = self.experiment, self.experiment.config
         if self.inputs(phase).tuned:
             return HeadInit.plain(experiment.network, experiment.feature_count, config.seed)
-        rows = phase.mask.rows[:: len(phase.mask.rows) // SCALER_PHOTOS + 1]
-        embeddings = unit_length(self._frozen_inputs.source.load(rows))
-        table = experiment.dataset.table[rows]
+        table, embeddings = self._sample(phase.mask.rows)
         return HeadInit.fitted(experiment.network, config, table, embeddings, self.tower)
 
     def labels(self, phase: Phase) -> dict[str, Any]:
@@ -112,6 +117,12 @@ class ClassificationTask(Task):
         temperatures = {head: np.float32(t) for head, t in calibration.temperatures.items()}
         predict.variables = variables._replace(temperatures=temperatures)
         return self.evaluators(predict), asdict(calibration)
+
+    def _sample(self, rows: np.ndarray) -> tuple[pl.DataFrame, np.ndarray]:
+        """Returns evenly spaced rows of the table, and their embeddings before any tuning."""
+        rows = rows[:: len(rows) // SCALER_PHOTOS + 1]
+        embeddings = unit_length(self._frozen_inputs.source.load(rows))
+        return self.experiment.dataset.table[rows], embeddings
 
     @cached_property
     def _inputs(self) -> BackboneInputs:

@@ -76,6 +76,7 @@ class Outcome:
     test: Evaluation
     histories: tuple[History, ...] = ()
     test_embeddings: np.ndarray | None = None
+    train_embeddings: np.ndarray | None = None  # Of some training photos, if they are at hand.
 
     @property
     def figures(self) -> dict[str, float]:

@@ -72,8 +72,7 @@ class Categorical(Head):
         )
 
     def describe(self, prediction: Arrays) -> dict[str, dict[str, Any]]:
-        names = self.class_names[self.name]
-        return {self.name: describe_ranking(prediction, names, names)}
+        return {self.name: describe_ranking(prediction, label=self.class_names[self.name])}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What a head is: a task's labels, outputs, loss, metrics and answers, in one place."""
 
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
@@ -93,6 +94,11 @@ class Head(ABC):
         """Returns one photo's answers, in names and plain numbers."""
 
 
+def name_caption(*names: str | None) -> str:
+    """Returns the caption of a car's name. The bare words do better than a sentence around them."""
+    return " ".join(re.findall(r"[^\W_]+", " ".join(filter(None, names))))
+
+
 def partial_label_cross_entropy(
     logits: jax.Array, allowed: jax.Array, smoothing: float
 ) -> jax.Array:
@@ -126,15 +132,12 @@ def ranking_metrics(name: str, ranked: Arrays, labels: np.ndarray) -> dict[str, 
     }
 
 
-def describe_ranking(ranked: Arrays, names: list[str], full_names: list[str]) -> dict[str, Any]:
-    """Returns one photo's answer under its own name, and the runners-up under their full ones."""
-    answer, *others = ranked["classes"].tolist()
-    probability, *rest = (min(round(p, 6), 1.0) for p in ranked["probabilities"].tolist())
-    return {
-        "label": names[answer] if answer >= 0 else None,
-        "probability": probability,
-        "runners_up": [
-            {"label": full_names[number], "probability": p}
-            for number, p in zip(others, rest, strict=True)
-        ],
-    }
+def describe_ranking(ranked: Arrays, **names: list[str]) -> dict[str, Any]:
+    """Returns one photo's answer and runners-up. `names` has each class's `label`, and any more."""
+    pairs = zip(ranked["classes"].tolist(), ranked["probabilities"].tolist(), strict=True)
+    answer, *others = (
+        {key: own[number] if number >= 0 else None for key, own in names.items()}
+        | {"probability": min(round(probability, 6), 1.0)}
+        for number, probability in pairs
+    )
+    return answer | {"runners_up": others}

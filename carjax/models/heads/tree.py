@@ -15,14 +15,21 @@ from carjax.data.table import LEVELS
 from carjax.data.taxonomy import Taxonomy, class_name
 from carjax.metrics import Metric
 from carjax.models.heads.head import (
-    CAPTION,
     Arrays,
     Head,
     describe_ranking,
+    name_caption,
     partial_label_cross_entropy,
     ranking,
     ranking_metrics,
 )
+
+TRUSTED = 0.8  # A level is trusted from this probability on.
+
+
+def max_logit(leaf_logits: jax.Array) -> jax.Array:
+    """Returns the best logit above the mean one, which is low for a car of no known class."""
+    return leaf_logits.max(-1) - leaf_logits.mean(-1)
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,7 @@ class Tree(Head):
         padded = [(*path, *[None] * (len(LEVELS) - len(path))) for path in outputs]
         leaves = set(self.taxonomy.leaves)
         return [
-            CAPTION.format(class_name([path[2], *path[:2]])) if path in leaves else None
+            name_caption(path[2], *path[:2]) if path in leaves else None
             for path in (self.taxonomy.leaves if self.structure == "flat" else padded)
         ]
 
@@ -101,27 +108,34 @@ class Tree(Head):
     def distribution(self, outputs: jax.Array) -> Arrays:
         if self.structure == "independent":
             return {level: jax.nn.softmax(x) for level, x in self._by_level(outputs).items()}
-        leaves = jax.nn.softmax(self.leaf_logits(outputs))
+        return self.level_probabilities(jax.nn.softmax(self.leaf_logits(outputs)))
+
+    def level_probabilities(self, leaves: jax.Array) -> Arrays:
+        """Sums the leaves' probabilities, [photo, leaf], into those of each level's classes."""
         return {
             level: jax.ops.segment_sum(leaves.T, ancestors, ancestors.max() + 1).T
             for level, ancestors in self.taxonomy.ancestors.items()
         }
 
     def predict(self, outputs: jax.Array) -> Arrays:
-        """Each level answers with the best leaf's ancestor, so that the levels always agree."""
-        leaf_logits, ranked = self.leaf_logits(outputs), {}
-        for level, probabilities in self.distribution(outputs).items():
-            answer = jnp.asarray(self.taxonomy.ancestors[level])[leaf_logits.argmax(-1)]
+        leaf_logits = self.leaf_logits(outputs)
+        ranked = self.rank(self.distribution(outputs), leaf_logits.argmax(-1))
+        return ranked | {"max_logit": max_logit(leaf_logits)}
+
+    def rank(self, by_level: Arrays, leaf: jax.Array) -> Arrays:
+        """Ranks each level's classes, with `leaf`'s ancestor first so that the levels agree."""
+        ranked = {}
+        for level, probabilities in by_level.items():
+            answer = jnp.asarray(self.taxonomy.ancestors[level])[leaf]
             if self.structure == "independent":
                 answer = probabilities.argmax(-1)
             found = ranking(probabilities, answer)
-            # The best leaf may stop short of this level, as a model with no known year does.
+            # The leaf may stop short of this level, as a model with no known year does.
             ranked[level] = {
                 "classes": found["classes"].at[:, 0].set(answer),
                 "probabilities": found["probabilities"].at[:, 0].multiply(answer >= 0),
             }
-        # A softmax always finds a winner, but the best logit is low for a car of no known class.
-        return ranked | {"max_logit": leaf_logits.max(-1) - leaf_logits.mean(-1)}
+        return ranked
 
     def metrics(self, predictions: Arrays, labels: Arrays) -> dict[str, Metric]:
         return {
@@ -132,7 +146,7 @@ class Tree(Head):
 
     def describe(self, prediction: Arrays) -> dict[str, dict[str, Any]]:
         answers = {
-            level: describe_ranking(prediction[level], self._own_names[level], names)
+            level: describe_ranking(prediction[level], label=self._own_names[level], name=names)
             for level, names in self.class_names.items()
         }
         return {level: answer for level, answer in answers.items() if answer["label"]}
