@@ -101,6 +101,13 @@ def test_without_a_catalog_an_unfamiliar_car_is_trusted_at_no_level(model):
     assert levels == [None, "make"]
 
 
+def test_a_small_car_is_trusted_only_by_a_model_that_was_trained_on_such(model):
+    small_box, box = np.array([10, 10, 60, 40]), np.array([10, 10, 70, 40])
+    assert [Classifier(model).is_too_small(each) for each in (small_box, box)] == [True, False]
+    assert not Classifier(model, closed_set=True).is_too_small(small_box)
+    assert not Classifier(replace(model, trained_on={"small_car_size": 30})).is_too_small(small_box)
+
+
 def test_probabilities_add_up_and_agree_with_the_answers(classifier):
     features = normalize(np.random.default_rng(0).normal(size=(20, WIDTH))).astype(np.float32)
     for car in classifier(features + 0.3 * showing("Audi A4", "Audi A6"), probabilities=True):

@@ -113,6 +113,15 @@ def test_cars_of_one_color_are_told_apart_by_their_motion(model, tmp_path):
     assert middles == pytest.approx([(195 + 110 * k) / 7 for k in range(4)], abs=7)
 
 
+def test_a_vehicle_too_small_to_name_is_only_tracked(run, tmp_path, cli):
+    pictures = [cv2.resize(p, None, fx=0.7, fy=0.7) for p in crossing(20)]
+    clip = write(tmp_path / "clip.mp4", pictures)
+    records = list(carjax.track(carjax.load(run), clip, draw=tmp_path / "drawn.mp4"))
+    assert [(record["level"], "make" in record) for record in records] == [(None, False)] * 2
+    assert all("make" in record for record in carjax.track(carjax.load(run, closed_set=True), clip))
+    assert "too small" in " ".join(cli("predict", "--run", run.workdir, clip)[1].split())
+
+
 def test_answers_are_pooled_over_a_few_views(model, tmp_path):
     pictures = [picture((RED, 100, 60), road=(0, 60, 255)[n // 12]) for n in range(25)]
     clip = write(tmp_path / "clip.mkv", pictures, "ffv1")

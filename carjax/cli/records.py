@@ -83,6 +83,8 @@ def _cells(car: Record) -> dict[str, str]:
         cells["source"] = car["source"] if car["level"] else ""
         others = car[levels[-1]]["runners_up"][:1] if car["level"] else []
         cells["runner-up"] = "".join(shown(other | {"label": other["name"]}) for other in others)
+    elif car.get("level", "any") is None:
+        cells["trusted"] = "nothing, too small to name"
     if attributes := car.get("attributes"):
         cells["attributes"] = ", ".join(f"{name} {shown(a)}" for name, a in attributes.items())
     return cells | {"box": _rounded(car["box"])}

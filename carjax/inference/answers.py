@@ -14,6 +14,9 @@ from carjax.models.heads.tree import TRUSTED, max_logit
 from carjax.models.network import HEADS_BATCH_SIZE, unit_length
 from carjax.models.saved import SavedModel
 
+# Below this many pixels on a car's longer side, too many confident names are wrong.
+LEAST_SIZE = 56
+
 
 class Classifier:
     """A saved model's heads, and any catalog, as a function from features to answers.
@@ -42,6 +45,12 @@ class Classifier:
     def estimates_years(self) -> bool:
         """Whether answers may have a zero-shot year, with its range."""
         return self._open_set is not None
+
+    def is_too_small(self, box: np.ndarray) -> bool:
+        """Whether a car is too small to name, for a model that was not trained on such cars."""
+        least = min(LEAST_SIZE, self._model.trained_on.get("small_car_size", LEAST_SIZE))
+        names_cars = self._tree_name in self.heads and not self._closed_set
+        return names_cars and max(box[2:] - box[:2]) < least
 
     @property
     def class_names(self) -> dict[str, list[str]]:

@@ -333,6 +333,8 @@ class Predictor:
                 if scene.scores is not None:
                     car["detection_score"] = round(float(scene.scores[n]), 4)
                 car |= scene.details | next(remaining) | ({"features": row} if features else {})
+                if self.classifier.is_too_small(box):
+                    car["level"] = None
                 if scene.is_monochrome:
                     car.pop("color", None)
                     car.get("probabilities", {}).pop("color", None)

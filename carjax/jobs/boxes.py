@@ -46,6 +46,14 @@ def has_whole_photos(dataset: Dataset) -> bool:
     return rows.select(is_whole.mean() > 0.5).item()
 
 
+def small_car_size(dataset: Dataset) -> float:
+    """Returns the longer side, in pixels, that a tenth of the training cars are below."""
+    rows = dataset.rows(TRAIN).select("image", *BOX).join(dataset.sizes, "image")
+    width, height = pl.col("x2") - pl.col("x1"), pl.col("y2") - pl.col("y1")
+    side = pl.max_horizontal(width.fill_null(pl.col("width")), height.fill_null(pl.col("height")))
+    return rows.select(side.quantile(0.1).cast(float)).item()
+
+
 def _largest_boxes(table: pl.DataFrame, detector: Detector) -> np.ndarray:
     def detect(images: list[str]) -> np.ndarray:
         photos = list(map(Photo.open, images))

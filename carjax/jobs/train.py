@@ -33,7 +33,7 @@ from carjax.experiment import Experiment
 from carjax.feature_store import checksum
 from carjax.inference.zero_shot import with_appearance_heads, with_catalog
 from carjax.jobs import setup
-from carjax.jobs.boxes import has_whole_photos, with_detected_boxes
+from carjax.jobs.boxes import has_whole_photos, small_car_size, with_detected_boxes
 from carjax.jobs.evaluate import evaluate
 from carjax.jobs.results import describe_data, write_report, write_results
 from carjax.jobs.run_folder import (
@@ -190,6 +190,7 @@ class TrainingJob:
             "synthetic": dataset.synthetic,
             "crop": config.data.crop,
             "whole_photos": has_whole_photos(dataset),
+            "small_car_size": small_car_size(dataset),
             "published": published,
             "auto_precision": model.network.backbone.configured("auto", None, published).precision,
         }

@@ -94,8 +94,10 @@ def vehicle_records(
     with closing(Annotations()) as annotations:
         vehicles = _follow(predictor, clip, detect_every, annotations if drawn else None)
         for group in batched(vehicles, group_size(detect=False)):
-            for vehicle, answers in zip(group, _name(predictor, group), strict=True):
-                record = vehicle.describe() | answers
+            named = [v for v in group if not predictor.classifier.is_too_small(v.views[0].seen.box)]
+            answers = dict(zip([v.key for v in named], _name(predictor, named), strict=True))
+            for vehicle in group:
+                record = vehicle.describe() | answers.get(vehicle.key, {"level": None})
                 if drawn:
                     annotations.add_record(vehicle.key, record)
                     record["drawn"] = str(drawn)
@@ -169,7 +171,8 @@ def _sample(clip: Clip, interval: float) -> Iterator[tuple[Frame, Frame | None]]
 
 def _name(predictor: Predictor, vehicles: list[Vehicle]) -> list[dict[str, Any]]:
     """Returns each vehicle's answers, from the mean of its views' unit-length features."""
-    crops = [vehicle.good_crops() for vehicle in vehicles]
+    if not (crops := [vehicle.good_crops() for vehicle in vehicles]):
+        return []
     records = iter(predictor.predict(crops, detect=False, features=True))
     views = [[next(records)["cars"][0] for _ in own] for own in crops]
     means = [unit_length(np.array([view["features"] for view in own])).mean(0) for own in views]
