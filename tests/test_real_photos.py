@@ -89,7 +89,8 @@ def test_a_verifier_from_few_models(real, count, tmp_path, record_property):
         names = train["name"].unique().sort().sample(count, seed=seed)
         own = pl.concat([train.filter(name=name).sample(20, seed=seed) for name in names])
         own.select("image", "make", "model", *BOX).write_csv(table := tmp_path / f"{seed}.csv")
-        run = carjax.train(settings := config("custom", table), tmp_path / str(seed))
+        settings = config("custom", table, {"model.catalog": False, "eval.calibration_folds": 0})
+        run = carjax.train(settings, tmp_path / str(seed))
         model, held = carjax.load(run), carjax.load_table(settings).filter(split="test")
         calibrator = model.verifier.calibrator
         scores, _, same = scored(model, held.with_columns(name=full_name("model")))

@@ -138,6 +138,14 @@ def test_with_all_its_weight_on_cosine_it_ranks_as_cosine_about_its_center(probl
     assert np.corrcoef(scores, expected)[0, 1] == pytest.approx(1, abs=1e-5)
 
 
+def test_no_pca_size_is_too_large_for_a_folds_photos(tmp_path):
+    labels = np.repeat(np.arange(5), 16)  # The smaller fit has two models, and 32 photos.
+    rows = pl.DataFrame({"model": labels, "digest": np.arange(len(labels)), "split": "train"})
+    dataset = Dataset("few", tmp_path, examples(rows))
+    plan = Plan.of(Experiment(load_config("custom"), dataset, None, 128, labels < 0))
+    assert plan.settings.pca_sizes == (15,)
+
+
 @pytest.mark.parametrize("models", [4, 5, 30])
 def test_a_run_of_few_models_decides_rightly_on_its_own_and_ranks_new_ones(models, tmp_path):
     rng = np.random.default_rng(models)

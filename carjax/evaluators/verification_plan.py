@@ -81,7 +81,10 @@ class Plan:
             log.info(
                 "The verifier is not tested, as the data has no pairs. data.set_aside makes some."
             )
-        largest = min(experiment.feature_count, largest_size(len(photos), len(sizes)))
+        # A fold's fit has fewer photos. Were its W singular, its scores would be on another scale.
+        fitted = [models[folds != fold] for fold in range(fold_count)]
+        supported = (largest_size(len(rows), len(np.unique(rows))) for rows in fitted)
+        largest = min(experiment.feature_count, *supported)
         pca_sizes = tuple(sorted({min(size, largest) for size in settings.pca_sizes}))
         fitting = (settings.rounds, settings.exact, settings.smoothing, settings.normalize)
         cosine_weight = 1 - min(len(sizes) / max(settings.cosine_below, 1), 1) ** 2
