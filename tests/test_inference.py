@@ -290,3 +290,4 @@ def test_a_model_of_whole_photos_crops_only_in_a_wide_scene(model, photos, found
     np.testing.assert_allclose(
         [c["features"] for c in cars], model.embed(photos[0], boxes=views), atol=1e-6
     )
+    assert model.predict(photos[0], min_size=241)["cars"] == []

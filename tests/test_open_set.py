@@ -88,6 +88,12 @@ def test_a_photo_of_no_car_is_trusted_at_no_level_and_shown_with_no_name(classif
     assert (car["level"], trusted_name(car)) == (None, "unknown car")
 
 
+def test_the_year_in_a_label_is_not_trusted(model):
+    labels = replace(model, trained_on={}, familiarity=None, unfamiliar_below=None)
+    (car,) = Classifier(labels)(showing("2012 audi A4"))
+    assert (car["name"], car["level"], car["source"]) == ("audi A4 2012", "model", "labels")
+
+
 def test_a_closed_set_gives_only_its_classes(model):
     (car,) = Classifier(model, closed_set=True)(showing("Nissan Altima"))
     assert car["source"] == "trained"

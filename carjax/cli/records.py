@@ -79,7 +79,8 @@ def _cells(car: Record) -> dict[str, str]:
         if car["level"] is None:
             cells |= {level: "" for level in LEVELS if level in car} | {levels[0]: UNKNOWN_CAR}
         trusted = "only the make" if car["level"] == "make" else car["level"] or "nothing"
-        cells["trusted"] = trusted + ", unlike any trained on" * bool(car["unfamiliar"])
+        is_odd = car["unfamiliar"] and not (car["level"] and car["source"] == "catalog")
+        cells["trusted"] = trusted + ", unlike any trained on" * bool(is_odd)
         cells["source"] = car["source"] if car["level"] else ""
         others = car[levels[-1]]["runners_up"][:1] if car["level"] else []
         cells["runner-up"] = "".join(shown(other | {"label": other["name"]}) for other in others)

@@ -138,7 +138,9 @@ class Classifier:
             # The catalog's probabilities allow for unfamiliar cars. A closed set has their makes.
             is_doubted = unfamiliar and not self._open_set
             is_doubted = is_doubted and not (self._closed_set and level == "make")
-            if is_doubted or answers[level]["probability"] < TRUSTED:
+            # Text cannot tell the year, so a label's would only share its model's probability.
+            is_guess = level == "year" and self._open_set and not self._model.trained_on
+            if is_doubted or is_guess or answers[level]["probability"] < TRUSTED:
                 break
             trusted = level
         name = class_name([answers[level]["label"] for level in levels])

@@ -275,11 +275,13 @@ class Predictor:
         self._locate(scenes, detect)
         views = []
         for scene in scenes:
+            had_cars = not scene.error and len(scene.boxes) > 0
             scene.drop_small_cars(min_size)
             if not scene.error:
                 if largest_only and scene.scores is None:  # The detector's come largest first.
                     scene.boxes = scene.boxes[np.argsort(-area(scene.boxes))]
                 detected = scene.scores is not None and whole_photos.was_trained_on_them(self.model)
+                detected &= len(scene.boxes) > 0 or not had_cars  # A dropped car must stay so.
                 views.append(
                     (scene, whole_photos.views(scene) if detected else scene.boxes, detected)
                 )
@@ -292,6 +294,7 @@ class Predictor:
         for scene, boxes, detected in views:
             if detected and not scene.error:
                 whole_photos.choose(scene, self.classifier, self.model, boxes)
+                scene.drop_small_cars(min_size)
             if largest_only:
                 scene.boxes, scene.features = scene.boxes[:1], scene.features[:1]
 
