@@ -80,7 +80,9 @@ def _duplicate_problems(table: pl.DataFrame) -> Iterator[Problem]:
     car = pl.when(pl.len().over("image") > 1).then(pl.struct("digest", "x1", "y1").hash())
     disagree = pl.any_horizontal(pl.col(*LEVELS, "color").drop_nulls().n_unique() > 1)
     conflicts = _sets(table.with_columns(_car=car), ["group", "_car"], disagree)
-    message = "Sets of copies, or of photos of one vehicle, with different labels"
+    message = (
+        "Sets of copies, or of photos of one vehicle, that differ in make, model, year or color"
+    )
     yield _problem("conflicting_labels", message, conflicts)
 
 

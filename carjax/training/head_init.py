@@ -108,5 +108,5 @@ def best_prior_weight(
         return jax.lax.map(lambda w: head.loss(w * logits, labels, 0).sum(), jnp.array(weights))
 
     best = float(weights[np.argmin(losses(embeddings[some] @ kernel, labels))])
-    log.info("The %s head starts from its classes' names, at a weight of %.2g.", head.name, best)
+    log.debug("The %s head starts from its classes' names, at a weight of %.2g.", head.name, best)
     return best
