@@ -32,6 +32,9 @@ def model_card(predictor: Predictor, run: Path | None, manifest: dict[str, Any])
     backbone, dataset = public_name(model.network.backbone.name), model.trained_on.get("dataset")
     licenses = {entry.hub_id: entry.license for entry in BACKBONES.values()}
     hub_id = HUB_ID.fullmatch(backbone)
+    heads = model.network.heads
+    own = model.trained_on.get("heads", heads if model.trained_on else heads.keys() & {"tree"})
+    trained = {answer: names for n in own for answer, names in heads[n].class_names.items()}
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("carjax.exporting"),
         undefined=jinja2.StrictUndefined,
@@ -49,7 +52,8 @@ def model_card(predictor: Predictor, run: Path | None, manifest: dict[str, Any])
         license=hub_id and licenses.get(hub_id["repository"]),
         dataset=dataset and public_name(dataset),
         terms=next((text for name, text in TERMS.items() if str(dataset).startswith(name)), None),
-        class_names=predictor.class_names,
+        class_names=trained,
+        zero_shot=[name for name in predictor.class_names if name not in trained],
         measures=[head.name for head in predictor.heads if not head.class_names],
         summary=summary,
         tables=result_tables(summary["metrics"]) if summary else [],

@@ -89,6 +89,9 @@ def predict(path: str) -> list[dict]:
             answer = outputs.get(f"{name}/answer", [probabilities.argmax()])[0]
             if answer >= 0:
                 car[name] = {"label": labels[answer], "probability": float(probabilities[answer])}
+        for name, values in outputs.items():  # The measures, and `familiarity`.
+            if values.ndim == 1 and "/" not in name:
+                car[name] = float(values[0])
         cars.append(car)
     return cars
 
