@@ -17,6 +17,7 @@ from carjax.data.table import Dataset
 from carjax.errors import CarjaxError
 from carjax.models.heads.head import Arrays
 from carjax.models.network import Network
+from carjax.models.saved import SavedModel
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,7 @@ class Experiment:
       feature_count: the width of the features that the heads take.
       tuned_on: for each row of the table, whether its photo has shaped the backbone, or will.
       features_are_fixed: true if this run does not change the backbone.
+      teacher: the model of `train.teacher`.
     """
 
     config: ConfigDict
@@ -35,6 +37,7 @@ class Experiment:
     feature_count: int
     tuned_on: np.ndarray
     features_are_fixed: bool = True
+    teacher: SavedModel | None = None
 
     @cached_property
     def masks(self) -> dict[str, SplitMask]:

@@ -14,7 +14,7 @@ from carjax.jobs.vote import vote
 from carjax.models.registry import BACKBONES
 
 CONFIGS = sorted(path.stem for path in SHIPPED.glob("*.py"))
-TESTED_ELSEWHERE = ("part_rcnn", "cars196_retrieval")
+TESTED_ELSEWHERE = ("part_rcnn", "cars196_retrieval", "distill")
 SWEEPS = [
     (name, key[6:])
     for name in CONFIGS

@@ -43,6 +43,7 @@ FIELDS: Mapping[str, Field] = {
         "", "`xyxy`, `xywh`, `cxcywh` or `yxyx`, perhaps with `_normalized` or `_percent`."
     ),
     "data.exclude": _path(None, "A table of photos to leave out."),
+    "data.unlabelled": _path(None, "A folder of further photos, for a student to learn from."),
     "data.crop": Field(
         "box",
         "Crop to the data's boxes, to the largest detected car, or not at all.",
@@ -109,6 +110,7 @@ FIELDS: Mapping[str, Field] = {
         0.0, "Keep an EMA of the weights, over about this last fraction of the steps.", AT_MOST_ONE
     ),
     "train.angular_margin": Field(0.0, "Adds the `arcface` loss, with this margin in radians."),
+    "train.teacher": _path(None, "A run to learn from. It adds the `distillation` loss."),
     "train.probe_epochs": Field(0, "Epochs in which the heads first train alone."),
     "train.refit": Field(True, "After validation, train again with the validation photos too."),
     "train.checkpoint_minutes": Field(5.0, "The longest time between two checkpoints."),

@@ -7,10 +7,10 @@ from carjax.data.splits import class_columns, class_folds, class_numbers
 from carjax.data.taxonomy import class_name
 from carjax.errors import CarjaxError
 from carjax.models.network import unit_length
-from carjax.models.scaler import Scaler
+from carjax.models.scaler import SCALER_PHOTOS, Scaler
 
 FOLDS = 10
-SCALER_PHOTOS, PHOTOS_AT_ONCE = 20_000, 4096
+PHOTOS_AT_ONCE = 4096
 # A photo is like no class if even its best similarity is below this fraction of the usual one.
 OUTLIER_RATIO = 0.5
 

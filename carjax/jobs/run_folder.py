@@ -31,7 +31,10 @@ OUTPUTS = (
     *("model", "checkpoints", "predictions.csv", "submission.txt", "evidence", "figures"),
 )
 # What these name is compared by its content instead.
-PATH_FIELDS = ("data.root", "data.split_lists", "data.exclude", "model.backbone", "init_from")
+PATH_FIELDS = (
+    *("data.root", "data.split_lists", "data.exclude", "data.unlabelled"),
+    *("model.backbone", "init_from", "train.teacher"),
+)
 # These change how the work is done, and not its result.
 MACHINE_FIELDS = ("data.workers", "eval.batch_size", "eval.report", "train.checkpoint_minutes")
 

@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 def training_config(config: ConfigDict | str) -> ConfigDict:
     """Returns a checked copy. A backbone with no weights takes the `finetune` recipe's values."""
     config = checked(config)
+    if config.train.teacher and "distillation" not in config.losses:
+        config.losses = (*config.losses, "distillation")
     for section, names, registry in (
         ("loss", config.losses, LOSSES),
         ("evaluator", config.evaluators, EVALUATORS),

@@ -16,6 +16,7 @@ from carjax import migrations
 from carjax.cluster import supervised
 from carjax.config import override
 from carjax.config.effects import refuse_unused, unused_settings
+from carjax.data import unlabelled
 from carjax.data.loading import load_dataset
 from carjax.data.splits import with_splits
 from carjax.data.table import (
@@ -47,6 +48,7 @@ from carjax.jobs.run_folder import (
     locked,
     read_identity,
 )
+from carjax.jobs.teacher import load_teacher, teachers_classifiers, with_unlabelled
 from carjax.jobs.unused import data_rules, loss_rules
 from carjax.models.heads import Head, build_heads
 from carjax.models.network import Network
@@ -99,9 +101,15 @@ class TrainingJob:
         if self._began:
             override(config, former_settings(self._began, config))
         self._earlier = earlier = setup.earlier_model(config)
-        self._inherited = setup.seen_photos(config.init_from)[1]
+        teacher = load_teacher(config)
+        # A teacher passes on what it learned from any photo, even through a frozen backbone.
+        taught = setup.seen_photos(config.train.teacher)[0]
+        self._inherited = [*setup.seen_photos(config.init_from)[1], *taught]
         dataset, own_splits = self._load_data()
-        heads = _build_heads(config, dataset)
+        if teacher and config.data.source == unlabelled.SOURCE:
+            heads = teachers_classifiers(teacher, config.heads)
+        else:
+            heads = _build_heads(config, dataset)
         dataset = _without_unneeded_photos(config, dataset, heads)
         backbone, self._weights = setup.starting_backbone(config, earlier)
         # A resumed run keeps its precision, on any hardware.
@@ -119,6 +127,7 @@ class TrainingJob:
             backbone.feature_count(self._weights),
             tuned_on.to_series().to_numpy(),
             features_are_fixed=not tunes,
+            teacher=teacher,
         )
         # The text tower matches only the image tower that it was published with.
         self._tower = tower = TextTower.of(backbone) if setup.is_published(config) else None
@@ -159,16 +168,19 @@ class TrainingJob:
         own_splits, seed = set(dataset.split_sizes()), config.seed
         if self._is_format_1:  # Its splits grouped only identical files, and ignored `seed`.
             dataset, seed = dataset.with_table(dataset.table.with_columns(group="digest")), 0
-        dataset = with_splits(with_detected_boxes(dataset, config.data), config.data, seed)
+        dataset = with_detected_boxes(dataset, config.data)
+        if config.data.source != unlabelled.SOURCE:  # Without labels there is nothing to test.
+            dataset = with_splits(dataset, config.data, seed)
         seen = in_split(TEST) & pl.col("digest").is_in(self._inherited).any().over("group")
         if (count := len(dataset.table.filter(seen))) and TEST in own_splits:
-            log.warning("Test photos that the backbone of init_from was tuned on: %d.", count)
+            log.warning("Test photos that init_from or the teacher has learned from: %d.", count)
         elif count and not self._is_format_1:
-            log.info("Photos kept for training, since init_from was tuned on them: %d.", count)
+            log.info("Photos kept for training, since an earlier run learned from them: %d.", count)
             split = pl.when(seen).then(pl.lit(TRAIN)).otherwise("split")
             dataset = dataset.with_table(dataset.table.with_columns(split=split))
         if dataset.rows(TRAIN).is_empty():
             raise CarjaxError(f"There are no training photos in {dataset.root}.")
+        dataset = with_unlabelled(dataset, config.data)
         describe_data(dataset)
         return dataset, own_splits
 
@@ -177,6 +189,8 @@ class TrainingJob:
         digest = migrations.format_1_digest if self._is_format_1 else checksum
         contents = {"data": self.experiment.dataset.content_hash()}
         contents["backbone weights"] = digest(self._weights)
+        if teacher := self.experiment.teacher:
+            contents["teacher"] = checksum(teacher.variables)
         if self.config.parts.enabled:
             parts = self._earlier and self._earlier.parts
             contents["part detectors"] = digest(parts and PartWeights.from_dict(parts.arrays))
@@ -188,6 +202,7 @@ class TrainingJob:
         trained_on = {
             "dataset": dataset.name,
             "synthetic": dataset.synthetic,
+            "heads": list(model.network.heads),
             "crop": config.data.crop,
             "whole_photos": has_whole_photos(dataset),
             "small_car_size": small_car_size(dataset),

@@ -9,6 +9,7 @@ import numpy as np
 # Whitening adds this many times the mean variance to every direction.
 SHRINKAGE = 3.0
 SMALLEST_DEVIATION = 1e-4
+SCALER_PHOTOS = 20_000  # Enough to fit one on.
 
 
 class Scaler(NamedTuple):

@@ -23,6 +23,7 @@ from carjax.models.features import CachedFeatures, cached_features
 from carjax.models.forward import Batched
 from carjax.models.network import Variables, unit_length
 from carjax.models.saved import SavedModel
+from carjax.models.scaler import SCALER_PHOTOS
 from carjax.models.text import TextTower
 from carjax.training.cross_validation import cross_validated
 from carjax.training.head_init import HeadInit
@@ -33,7 +34,6 @@ from carjax.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-SCALER_PHOTOS = 20_000
 # A run is checked for collapse on this many training photos, once it has taken this many steps.
 COLLAPSE_PHOTOS, COLLAPSE_STEPS = 64, 30
 MAX_SAVED_EMBEDDINGS = 20_000

@@ -8,6 +8,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from carjax import synthetic
+from carjax.data import unlabelled
 from carjax.data.sources import compcars, cub, parquet, prepared
 from carjax.data.sources.coco import read_coco
 from carjax.data.sources.custom import chosen_folders, read_custom
@@ -37,6 +38,7 @@ SOURCES: dict[str, Callable[[Path, ConfigDict], Dataset]] = {
     "custom": read_custom,
     "colors": read_colors,
     "part_boxes": read_part_boxes,
+    unlabelled.SOURCE: unlabelled.read_unlabelled,
 }
 SYNTHETIC_NOTICE = (
     "This is a SYNTHETIC sample that carjax drew itself: its figures say nothing about real cars."

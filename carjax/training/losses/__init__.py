@@ -9,12 +9,19 @@ import jax
 from carjax.experiment import Experiment
 from carjax.models.heads.head import Parameters
 from carjax.plugins import Registry
+from carjax.training.losses.distillation import Distillation
 from carjax.training.losses.loss import Batch, HeadsLoss, Loss, Outputs
 from carjax.training.losses.metric import ArcFace, ProxyAnchor, SupCon
 
 LOSSES = Registry[Callable[..., Any]](
     "loss",
-    {"heads": HeadsLoss, "arcface": ArcFace, "supcon": SupCon, "proxy_anchor": ProxyAnchor},
+    {
+        "heads": HeadsLoss,
+        "arcface": ArcFace,
+        "supcon": SupCon,
+        "proxy_anchor": ProxyAnchor,
+        "distillation": Distillation,
+    },
 )
 
 
