@@ -1,7 +1,7 @@
 """A loaded model: three batched stages (detect, embed, classify), and the calls built on them."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -13,20 +13,15 @@ from carjax.errors import CarjaxError
 from carjax.inference import whole_photos
 from carjax.inference.answers import Classifier
 from carjax.inference.embedder import Embedder
+from carjax.inference.groups import map_groups
 from carjax.inference.inputs import NO_CAR, Photos, Scene, clip_boxes, each_scene
 from carjax.inference.monochrome import is_monochrome
 from carjax.inference.search import Gallery
 from carjax.models.boxes import area
 from carjax.models.detector import Detections, Detector
-from carjax.models.forward import on_cpu
 from carjax.models.network import unit_length
 from carjax.models.saved import SavedModel
-from carjax.threads import batched, core_count, map_ahead
 from carjax.verification.verifier import Verifier
-
-# The photos that one thread takes through all the stages at a time, without and with detection.
-CPU_GROUPS, ACCELERATOR_GROUPS = (8, 4), (128, 16)
-GROUP_BYTES_PER_PHOTO = 2_000_000  # About what a photo's decoded pixels and crops take.
 
 
 class Predictor:
@@ -62,7 +57,7 @@ class Predictor:
             self._locate(scenes, detect=True)
 
         found = []
-        for scene in self._map(run, each_scene(photos), detect=True):
+        for scene in map_groups(run, each_scene(photos), detect=True):
             scene.raise_error()
             found.append(Detections(scene.boxes, scene.scores))
         return found[0] if is_photo(photos) else found
@@ -138,7 +133,7 @@ class Predictor:
             self._embed(scenes, detect, largest, min_size)
             self._answer([scene for scene in scenes if not scene.error], features, probabilities)
 
-        for scene in self._map(run, each_scene(photos, boxes), detect and boxes is None):
+        for scene in map_groups(run, each_scene(photos, boxes), detect and boxes is None):
             yield {"image": scene.name} | (
                 {"error": scene.error} if scene.error else {"cars": scene.cars}
             )
@@ -151,7 +146,7 @@ class Predictor:
         def run(scenes: list[Scene]) -> None:
             self._embed(scenes, detect, largest_only=boxes is None)
 
-        for scene in self._map(run, each_scene(photos, boxes), detect and boxes is None):
+        for scene in map_groups(run, each_scene(photos, boxes), detect and boxes is None):
             if boxes is None and not len(scene.features):
                 scene.error = scene.error or NO_CAR
             yield scene
@@ -230,23 +225,6 @@ class Predictor:
     @cached_property
     def detector(self) -> Detector:
         return Detector(*self._detector_settings)
-
-    def _map(
-        self, run: Callable[[list[Scene]], None], scenes: Iterator[Scene], detect: bool
-    ) -> Iterator[Scene]:
-        """Has `run` fill in groups of scenes, each group in a thread, and yields them in order."""
-        size = group_size(detect)
-
-        def filled(group: list[Scene]) -> list[Scene]:
-            run(group)
-            for scene in group:
-                scene.photo = None  # Its pixels are no longer needed.
-            return group
-
-        groups = map_ahead(
-            filled, batched(scenes, size), core_count() + 1, None, size * GROUP_BYTES_PER_PHOTO
-        )
-        return (scene for group in groups for scene in group)
 
     def _locate(self, scenes: list[Scene], detect: bool) -> None:
         """Opens each photo and gives it boxes: the caller's, the detector's, or the whole photo."""
@@ -348,11 +326,6 @@ class Predictor:
         if self._color and self._color_shares_features:
             return list(map(_merged, cars, self._color.classifier(features, probabilities)))
         return cars
-
-
-def group_size(detect: bool) -> int:
-    """Returns how many photos one thread takes through the stages at a time."""
-    return (CPU_GROUPS if on_cpu() else ACCELERATOR_GROUPS)[detect]
 
 
 def _merged(car: dict[str, Any], color: dict[str, Any]) -> dict[str, Any]:

@@ -13,8 +13,9 @@ from PIL import Image
 from carjax.data.images import UnreadablePhoto
 from carjax.data.photo import Photo
 from carjax.errors import CarjaxError
+from carjax.inference.groups import group_size
 from carjax.inference.inputs import Photos
-from carjax.inference.predictor import Predictor, group_size
+from carjax.inference.predictor import Predictor
 from carjax.models.detector import SHAPES
 from carjax.models.forward import ACCELERATOR_BATCH_SIZE, on_cpu
 from carjax.server.batching import Batcher, Stage

@@ -13,7 +13,8 @@ import numpy as np
 
 from carjax.data.images import Cropper
 from carjax.data.photo import Photo
-from carjax.inference.predictor import Predictor, group_size
+from carjax.inference.groups import group_size
+from carjax.inference.predictor import Predictor
 from carjax.models.boxes import area
 from carjax.models.forward import on_cpu
 from carjax.models.network import unit_length
