@@ -10,8 +10,15 @@ from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 
-from carjax.config.defaults import CLASSIFIER, FIELDS, HEAD_FIELDS, HEADS, STRUCTURE
-from carjax.config.recipes import EVERY_CLASSIFIER, RECIPES, Changes
+from carjax.config.defaults import (
+    CLASSIFIER,
+    DEFAULT_BACKBONE_NAMES,
+    FIELDS,
+    HEAD_FIELDS,
+    HEADS,
+    STRUCTURE,
+)
+from carjax.config.recipes import EVERY_CLASSIFIER, FROM_THE_PROBE, RECIPES, Changes
 from carjax.errors import CarjaxError
 
 BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -102,7 +109,16 @@ def apply_recipe(config: ConfigDict, beneath: Changes | None = None) -> ConfigDi
 
 def recipe_layers(config: ConfigDict) -> list[Changes]:
     _, recipes = vars(config).get("_file", ({}, {}))
-    return [RECIPES.get(config.recipe, {}), recipes.get(config.recipe, {})]
+    from_the_probe = FROM_THE_PROBE if finetunes_default_backbone(config) else {}
+    return [RECIPES.get(config.recipe, {}), from_the_probe, recipes.get(config.recipe, {})]
+
+
+def finetunes_default_backbone(config: ConfigDict) -> bool:
+    """Whether `finetune` starts from the default backbone's published, pooled features."""
+    model = config.model
+    is_default = model.backbone in DEFAULT_BACKBONE_NAMES and model.pretrained
+    is_changed = config.init_from or model.projection or config.parts.enabled
+    return config.recipe == "finetune" and is_default and not is_changed
 
 
 def is_assigned(config: ConfigDict, path: str) -> bool:
@@ -136,7 +152,8 @@ def flattened(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[
 def override(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
     """Sets `{"train.epochs": 3}` in place. Text is read as the type that its field has."""
     _assign(config, changes)
-    return apply_recipe(config) if "recipe" in changes else config
+    follows = "recipe" in changes or config.recipe == "finetune"  # Its values follow the backbone.
+    return apply_recipe(config, vars(config).get("_beneath")) if follows else config
 
 
 def require_known(path: str, fields: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 DEFAULT_BACKBONE = "google/siglip2-base-patch16-224"
+DEFAULT_BACKBONE_NAMES = (DEFAULT_BACKBONE, "siglip2_base_224")
 DEFAULT_MARGIN = 0.1
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 CONSTRAINTS = ("null", "box", "mixture", "neighbors")
@@ -112,6 +113,10 @@ FIELDS: Mapping[str, Field] = {
     "train.angular_margin": Field(0.0, "Adds the `arcface` loss, with this margin in radians."),
     "train.teacher": _path(None, "A run to learn from. It adds the `distillation` loss."),
     "train.probe_epochs": Field(0, "Epochs in which the heads first train alone."),
+    "train.adapter_rank": Field(0, "Tune dense layers by low-rank adapters (LoRA). Zero is off."),
+    "train.interpolation": Field(
+        0.0, "Move tuned weights back toward their start by this fraction (WiSE-FT).", BELOW_ONE
+    ),
     "train.refit": Field(True, "After validation, train again with the validation photos too."),
     "train.checkpoint_minutes": Field(5.0, "The longest time between two checkpoints."),
     "eval.every": Field(10, "Epochs between validations. The last epoch has one too.", POSITIVE),

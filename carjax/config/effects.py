@@ -37,8 +37,10 @@ def refuse_unused(unused: Mapping[str, str]) -> None:
 def _rules(config: ConfigDict) -> Iterator[Rule]:
     if config.model.frozen == "all":
         yield "train.backbone_rate train.layer_decay train.weight_decay", TUNE_THE_BACKBONE
+        yield "train.adapter_rank", TUNE_THE_BACKBONE
     if config.model.frozen == "all" and not config.model.projection:
         yield "train.angular_margin train.clip_norm heads.*.backbone_share", TUNE_THE_FEATURES
+        yield "train.interpolation", TUNE_THE_FEATURES
     elif not config.train.probe_epochs and not config.parts.enabled:
         reason = "on tuned features, unless the heads first train alone. Set train.probe_epochs"
         yield "heads.*.whiten heads.*.text_prior heads.*.opposites", reason

@@ -39,6 +39,20 @@ COMPCARS_PAPER: Changes = {
     "verifier.normalize": False,
     "verifier.svm": True,
 }
+# What `finetune` changes for the default backbone, whose frozen features are hard to beat: it
+# starts from the `fast` recipe's heads, and tunes the top gently.
+FROM_THE_PROBE: Changes = {
+    "model.frozen": "block_9",
+    "heads.*.whiten": True,
+    "heads.*.prior": 200.0,
+    "heads.*.label_smoothing": 0.0,
+    "augment.flip": False,
+    "augment.crop": 0.0,
+    "train.probe_epochs": 10,
+    "train.epochs": 2,
+    "train.learning_rate": 1e-3,
+    "train.interpolation": 0.0,
+}
 RECIPES: dict[str, Changes] = {
     "fast": {},
     "best": {"model.backbone": "google/siglip2-large-patch16-256"},

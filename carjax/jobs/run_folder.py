@@ -14,7 +14,13 @@ from filelock import Timeout
 from ml_collections import ConfigDict
 
 from carjax import migrations
-from carjax.config.building import default_config, flattened, is_assigned
+from carjax.config.building import (
+    default_config,
+    finetunes_default_backbone,
+    flattened,
+    is_assigned,
+)
+from carjax.config.recipes import FROM_THE_PROBE
 from carjax.devices import all_gather, on_process_zero
 from carjax.errors import CarjaxError
 from carjax.report.page import fragment
@@ -112,6 +118,8 @@ def former_settings(began: Mapping[str, Any], config: ConfigDict) -> dict[str, A
     settings |= {f"{h}weight": 0.0 for h in migrations.ADDED_HEADS if f"{h}weight" not in recorded}
     for pattern, value in migrations.FORMER_VALUES.items() if began["format_version"] == 1 else ():
         settings |= {p: value for p in recorded if fnmatchcase(p, pattern) and recorded[p] == value}
+    if began["format_version"] == 1 and finetunes_default_backbone(config):  # It tuned all stages.
+        settings |= {p: recorded[p] for p in recorded for h in FROM_THE_PROBE if fnmatchcase(p, h)}
     fields = flattened(config)
     return {p: v for p, v in settings.items() if p in fields and not is_assigned(config, p)}
 

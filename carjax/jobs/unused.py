@@ -15,6 +15,7 @@ from carjax.experiment import Experiment
 from carjax.models.heads import OTHER
 from carjax.models.registry import BACKBONES
 from carjax.models.saved import SavedModel
+from carjax.training.adapters import is_adapted
 from carjax.training.classification import ClassificationTask
 from carjax.training.head_init import HeadInit
 from carjax.training.losses import Batch, Loss, Outputs
@@ -34,6 +35,8 @@ def data_rules(
     if not has_text:
         reason = "without a text tower. Use a published backbone that has one, such as the default"
         yield "heads.*.text_prior heads.*.opposites", reason
+    if config.train.adapter_rank and not _tunes_dense_layers(experiment):
+        yield "train.adapter_rank", "unless the tuned stages have dense layers, as a ViT's do"
     if earlier:
         backbone, name = earlier.network.backbone, config.model.backbone
         names = {
@@ -46,6 +49,12 @@ def data_rules(
         size = "model.image_size"
         if is_assigned(config, size) and experiment.network.backbone.image_size != config[size]:
             yield size, "with init_from's part detectors, which keep their own. Unset it"
+
+
+def _tunes_dense_layers(experiment: Experiment) -> bool:
+    backbone = experiment.network.backbone
+    tuned = backbone.split(backbone.weight_shapes(), experiment.config.model.frozen)[1]
+    return any(is_adapted(*leaf) for leaf in jax.tree.leaves_with_path(tuned))
 
 
 def loss_rules(experiment: Experiment) -> Iterator[Rule]:

@@ -38,8 +38,12 @@ def cached_features(
     table: pl.DataFrame,
     config: ConfigDict,
     also_mirrored: np.ndarray | None = None,
+    shortcut: tuple[CachedFeatures, Weights] | None = None,
 ) -> CachedFeatures:
-    """Returns the `frozen` stages' output for every row, and for mirror images of some rows."""
+    """Returns the `frozen` stages' output for every row, and for mirror images of some rows.
+
+    A `shortcut` is the output of the first of those stages, and the stages that remain.
+    """
     rows, mirrored = np.arange(len(table)), None
     if also_mirrored is not None:
         rows = np.concatenate([rows, also_mirrored])
@@ -50,10 +54,10 @@ def cached_features(
 
     def compute(missing: np.ndarray) -> Iterator[np.ndarray]:
         log.info("Features: %d to compute, of %d.", len(missing), len(keys))
-        crops = Crops(table, backbone.cropper(margin))
-        forward = Batched.from_config(backbone.apply, config).bind(backbone.for_inference(frozen))
+        inputs, stages = shortcut or (Crops(table, backbone.cropper(margin)), frozen)
+        forward = Batched.from_config(backbone.apply, config).bind(backbone.for_inference(stages))
         return forward.stream(
-            lambda n: crops.load(rows[missing[n]], flipped[missing[n]]),
+            lambda n: inputs.load(rows[missing[n]], flipped[missing[n]]),
             len(missing),
             "Caching features",
         )

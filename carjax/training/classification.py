@@ -141,8 +141,10 @@ class ClassificationTask(Task):
             return BackboneInputs(self._inputs.source)
         experiment, config = self.experiment, self.experiment.config
         backbone, table = experiment.network.backbone, experiment.dataset.table
+        source, margin = self._inputs.source, config.data.margin
+        shortcut = (source, self._inputs.tuned) if isinstance(source, CachedFeatures) else None
         return BackboneInputs(
-            cached_features(backbone, self.weights, config.data.margin, table, config)
+            cached_features(backbone, self.weights, margin, table, config, shortcut=shortcut)
         )
 
     @cached_property

@@ -1,7 +1,7 @@
 """The training state, and the jitted step: augmentation, losses, gradients and the optimizer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from carjax.models.backbone import Weights
 from carjax.models.heads import head_settings
 from carjax.models.network import Variables, unit_length
 from carjax.models.scaler import Scaler
+from carjax.training import adapters
 from carjax.training.head_init import HeadInit
 from carjax.training.losses import Batch, Loss, Outputs
 from carjax.training.optimizer import make_optimizer, schedule
@@ -29,8 +30,11 @@ class Trainable:
     params: dict[str, Any]  # `backbone` by tuned stage, `heads` and `losses` by name.
     batch_stats: Weights  # By tuned stage, its Flax collections other than "params".
 
-    def backbone(self) -> Weights:
+    def backbone(self, initial: Variables | None) -> Weights:
+        """Returns the tuned stages, with any adapters added to the `initial` kernels."""
         stages = self.params["backbone"]
+        if initial is not None:
+            stages = adapters.merged(_params(initial.backbone), stages)
         return {name: {"params": stages[name], **self.batch_stats[name]} for name in stages}
 
 
@@ -44,11 +48,18 @@ class TrainState:
     opt_state: Any
     scalers: dict[str, Scaler]
     reference: dict[str, Any]
+    initial: Variables | None = None  # Kept only for adapters and for interpolation.
+    interpolation: float = struct.field(pytree_node=False, default=0.0)
 
     def result(self) -> Variables:
         """Returns what is evaluated and saved: the tuned stages and the heads, or their EMA."""
         chosen = self.ema or self.variables
-        return Variables(chosen.backbone(), self.scalers, chosen.params["heads"])
+        tuned = Variables(chosen.backbone(self.initial), {}, chosen.params["heads"])
+        if self.interpolation:
+            tuned = jax.tree.map(
+                lambda w, w0: w + self.interpolation * (w0 - w), tuned, self.initial
+            )
+        return tuned._replace(scalers=self.scalers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,16 +83,23 @@ class TrainStep:
 
     def init(self, tuned: Weights, heads: HeadInit) -> TrainState:
         config = self.experiment.config
-        key = jax.random.key(config.seed)
+        key, rank = jax.random.key(config.seed), config.train.adapter_rank
+        tuned = {name: {"params": {}} | stage for name, stage in tuned.items()}
         params = {
-            "backbone": {name: stage.get("params", {}) for name, stage in tuned.items()},
+            "backbone": adapters.with_adapters(_params(tuned), rank, key)
+            if rank
+            else _params(tuned),
             "heads": heads.params,
             "losses": {name: loss.init(key) for name, loss in self.losses.items()},
         }
         variables = Trainable(params, _batch_stats(tuned))
         ema = variables if config.train.average else None
         opt_state = self.optimizer.init(params)
-        return TrainState(jnp.array(0), variables, ema, opt_state, heads.scalers, heads.reference)
+        state = TrainState(jnp.array(0), variables, ema, opt_state, heads.scalers, heads.reference)
+        if not (tuned and (rank or config.train.interpolation)):
+            return state
+        initial = Variables(tuned, {}, heads.params)
+        return replace(state, initial=initial, interpolation=config.train.interpolation)
 
     def __call__(self, state: TrainState, frozen: Weights, batch: Batch) -> tuple[Any, Scalars]:
         """Returns the next state, and the scalars to log.
@@ -152,10 +170,8 @@ class TrainStep:
         others: Batch | None,
         own_weight: Any,
     ) -> tuple[jax.Array, tuple[Weights, Scalars]]:
-        backbone, tuned = (
-            self.experiment.network.backbone,
-            Trainable(params, batch_stats).backbone(),
-        )
+        backbone = self.experiment.network.backbone
+        tuned = Trainable(params, batch_stats).backbone(state.initial)
         features, tuned = backbone.run(tuned, backbone.apply(frozen, batch.inputs), key)
         outputs = self.outputs(state, params["heads"], features)
         losses = self._losses(params["losses"], outputs, batch, key)
@@ -191,7 +207,13 @@ class TrainStep:
             # The window grows with the run, so a short run does not average in its start.
             rate = 1 / (1 + self.experiment.config.train.average * state.step)
             ema = optax.incremental_update(variables, state.ema, rate)
-        return TrainState(state.step + 1, variables, ema, opt_state, state.scalers, state.reference)
+        return replace(
+            state, step=state.step + 1, variables=variables, ema=ema, opt_state=opt_state
+        )
+
+
+def _params(weights: Weights) -> Weights:
+    return {name: stage["params"] for name, stage in weights.items()}
 
 
 def _batch_stats(weights: Weights) -> Weights:
