@@ -21,7 +21,11 @@ def runtime(tmp_path_factory):
     return tmp_path_factory.mktemp("colab")
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(p, marks=pytest.mark.slow if "ablation" in p.stem else ()) for p in NOTEBOOKS],
+    ids=lambda path: path.stem,
+)
 def test_a_notebook_runs_on_the_public_api_and_shows_tables_and_pictures(path, runtime, sample):
     notebook = nbformat.read(path, 4)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]

@@ -113,7 +113,7 @@ def test_the_detectors_shapes_share_one_file_of_weights(exported):
 def test_zero_shot_exports(options, photos, tmp_path):
     options = options | {"backbone": str(write_siglip(tmp_path / "siglip"))}
     folder = carjax.export(None, tmp_path / "out", detector=None, **options)
-    assert_same_answers(folder, carjax.load(**options), photos[:2])
+    assert_same_answers(folder, carjax.load(**options, precision="float32"), photos[:2])
     assert not list(folder.glob("[dv]*.onnx"))
     assert str(tmp_path) not in (folder / "README.md").read_text("utf-8")
 

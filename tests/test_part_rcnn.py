@@ -102,6 +102,7 @@ def test_detectors_serve_photos_that_have_no_parts(part_run, tested, cars, tmp_p
     )
 
 
+@pytest.mark.slow
 def test_the_sweep_trains_its_detectors_once_and_reports_again(part_run, cli, tmp_path):
     config = small("part_rcnn", SETTINGS | {"train.epochs": 1})
     points, _ = named_sweep("part_rcnn", "constraints", config)
@@ -123,6 +124,7 @@ def test_a_run_resumes_after_its_detectors(part_run, tmp_path):
     assert carjax.train(small("part_rcnn", SETTINGS), workdir).metrics == part_run.metrics
 
 
+@pytest.mark.slow
 def test_selective_search_and_a_tuned_backbone_on_parts_without_classes(sample, tmp_path):
     content = json.loads((sample / "part_boxes/test.json").read_text())
     content["images"] = [

@@ -49,7 +49,10 @@ def test_every_config_runs(name, shrunk, tmp_path):
     ]
 
 
-@pytest.mark.parametrize(("name", "sweep"), SWEEPS)
+@pytest.mark.parametrize(
+    ("name", "sweep"),
+    [pytest.param(*s, marks=() if s[1] == "hierarchy" else pytest.mark.slow) for s in SWEEPS],
+)
 def test_every_sweep_runs(name, sweep, shrunk, tmp_path):
     verifying = {"verifier.enabled": True, "verifier.folds": 2} if "verif" in sweep else {}
     config = shrunk(name, verifying | ({"model.frozen": "none"} if sweep == "scratch" else {}))

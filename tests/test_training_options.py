@@ -66,6 +66,7 @@ def test_averaging_follows_a_short_run_rather_than_its_start(tmp_path):
     assert 0 < np.linalg.norm(mean - last) < 0.2 * np.linalg.norm(last)
 
 
+@pytest.mark.slow
 def test_every_option_together_after_a_probe(tmp_path):
     augment = (
         "rotation",

@@ -2,9 +2,11 @@ import os
 import subprocess
 import sys
 
+import pytest
 from conftest import QUICK, REPOSITORY, SMALL, flags
 
 
+@pytest.mark.slow
 def test_an_installed_wheel_trains_outside_the_checkout(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run(
