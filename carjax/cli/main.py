@@ -19,8 +19,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(sys.argv[1:] if argv is None else argv)
     if argv is None:  # The process is carjax's own, and no caller's.
         restart_with_huge_pages()
+    # A plugin or a config file is the user's own code.
+    runs_only_carjax = argv is None and not arguments.plugin and "config" not in arguments
     try:
-        _set_up(arguments.plugin)
+        _set_up(arguments.plugin, runs_only_carjax)
         module, function = arguments.handler.split(":")
         return getattr(import_module(f"carjax.cli.{module}"), function)(arguments) or 0
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
@@ -37,7 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return sigterm.STATUS
 
 
-def _set_up(plugins: list[str]) -> None:
+def _set_up(plugins: list[str], runs_only_carjax: bool) -> None:
+    from carjax import trace_cache
     from carjax.progress import show_progress
     from carjax.storage import cache_folder
 
@@ -48,6 +51,7 @@ def _set_up(plugins: list[str]) -> None:
     # JAX reads these when it is first imported.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("compiled")))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    trace_cache.enabled = runs_only_carjax
     if plugins:
         sys.path.append(os.curdir)
     for plugin in plugins:

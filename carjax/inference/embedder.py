@@ -32,7 +32,8 @@ class Embedder:
 
     @cached_property
     def forward(self) -> Batched:
-        return Batched(self.backbone.apply).bind(self.backbone.for_inference(self.weights))
+        forward = Batched(self.backbone.apply, network=self.backbone)
+        return forward.bind(self.backbone.for_inference(self.weights))
 
     def __call__(self, crops: np.ndarray) -> np.ndarray:
         """Returns [crop, feature], given uint8 [crop, size, size, 3]."""

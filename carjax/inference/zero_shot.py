@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from carjax.config.defaults import DEFAULT_MARGIN
-from carjax.data.sources.car_names import parse_labels
 from carjax.data.taxonomy import ClassPath
 from carjax.errors import CarjaxError
 from carjax.inference import captions
@@ -35,6 +34,8 @@ NOT_A_CAR = 3.0  # The log prior of each thing that is not a car.
 
 def zero_shot_classes(labels: str | os.PathLike[str] | Sequence[str]) -> list[ClassPath]:
     """Returns the classes that a user's labels name."""
+    from carjax.data.sources.car_names import parse_labels  # The readers are slow to import.
+
     return parse_labels(labels, {make for entry in load_catalog() for make, _ in entry.names})
 
 

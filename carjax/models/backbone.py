@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import PIL
 
+from carjax import trace_cache
 from carjax.data import images, photo
 from carjax.data.images import Cropper
 from carjax.errors import CarjaxError
@@ -167,7 +168,9 @@ class Backbone:
 
     @cached_property
     def _shapes(self) -> tuple[Weights, dict[str, Any]]:
-        return jax.eval_shape(self._initialized, jax.random.key(0))
+        return trace_cache.cached(
+            ("shapes", self), lambda: jax.eval_shape(self._initialized, jax.random.key(0))
+        )
 
     def _initialized(self, key: jax.Array) -> tuple[Weights, dict[str, jax.Array]]:
         x, weights, outputs = jnp.zeros(self.pixels(1).shape), {}, {}

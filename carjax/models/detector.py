@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from carjax import trace_cache
 from carjax.data.photo import Photo
 from carjax.errors import CarjaxError
 from carjax.feature_store import cache_key
@@ -64,18 +65,21 @@ class Detector:
         self.network = detr.Detr(size, resolve_precision(precision, gains_on_cpu=True))
         self.vehicles = [int(n) for n, label in labels.items() if label in VEHICLES]
         self._files = fetch_weights(name, OFFLINE_ADVICE)
-        shapes = jax.eval_shape(self.network.init, jax.random.key(0), jnp.zeros((1, 32, 32, 3)))
+        description = size, self.network.precision, self.vehicles
+        shapes = trace_cache.cached(("shapes", description), self._weight_shapes)
         weights = read_torch_weights(self._files, shapes, detr.CHECKPOINT_NAMES, "")
         self.weights = jax.device_put(cast_kernels(weights, self.network.precision))
         self.batch_size = 1 if on_cpu() else ACCELERATOR_BATCH_SIZE
         options = COMPILER_OPTIONS | LOW_MEMORY
-        forward = Batched(self._forward, self.batch_size, compiler_options=options)
+        forward = Batched(
+            self._forward, self.batch_size, compiler_options=options, network=description
+        )
         self.forward = forward.bind(self.weights)
 
     @cached_property
     def key(self) -> str:
         pixels = jax.ShapeDtypeStruct((1, *SHAPES[0], 3), np.uint8)
-        program = self.forward.jitted.lower(self.weights, pixels)
+        program = jax.jit(self._forward).lower(self.weights, pixels)
         return cache_key(program, self._files, sys.modules[__name__], DECODING)
 
     @staticmethod
@@ -95,6 +99,9 @@ class Detector:
                 kept = choose(boxes, scores)
                 found[n] = Detections(boxes[kept] * (photos[n].size * 2), scores[kept])
         return [found[n] for n in range(len(photos))]
+
+    def _weight_shapes(self) -> Any:
+        return jax.eval_shape(self.network.init, jax.random.key(0), jnp.zeros((1, 32, 32, 3)))
 
     def _forward(self, weights: Any, pixels: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns every query's box in normalized coordinates, and its chance of being a car."""

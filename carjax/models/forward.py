@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from carjax import trace_cache
 from carjax.data.prefetch import concatenate, prefetch, row_count, slice_rows
 from carjax.devices import local_shard, make_mesh, replicate, replicated, shard
 from carjax.errors import CarjaxError
@@ -52,6 +53,8 @@ class Batched:
       workers: the threads that load batches.
       exact_size: pad even a few rows to the full size, so that one program computes every row.
         A CPU, whose batches are small, always does.
+      network: all that `function` depends on but its arguments. With it, a command on a CPU
+        keeps the traced program for the next command.
     """
 
     def __init__(
@@ -62,6 +65,7 @@ class Batched:
         workers: int | None = None,
         exact_size: bool = False,
         compiler_options: dict[str, Any] = COMPILER_OPTIONS,
+        network: Any = None,
     ) -> None:
         self._mesh = mesh if mesh is not None and mesh.size > 1 else None
         self._devices = self._mesh.size if self._mesh else 1
@@ -70,6 +74,9 @@ class Batched:
         self._workers, self._exact_size, self._params = workers, exact_size or on_cpu(), None
         # With several hosts, each needs all of the results.
         outputs = replicated(self._mesh) if self._mesh and jax.process_count() > 1 else None
+        if network is not None and trace_cache.enabled and on_cpu():
+            processor = sorted(hardware.target().cpu_features)
+            function = trace_cache.cached_function(function, (network, processor))
         self.jitted = jax.jit(function, out_shardings=outputs, compiler_options=compiler_options)
 
     @classmethod

@@ -12,6 +12,7 @@ from flax.traverse_util import empty_node, flatten_dict, unflatten_dict
 from safetensors import SafetensorError, safe_open
 
 from carjax.errors import CarjaxError
+from carjax.threads import map_ahead
 
 LEAF_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 KERNEL_AXES = {2: (1, 0), 4: (2, 3, 1, 0)}
@@ -43,7 +44,9 @@ def read_torch_weights(
         stored = {name.removeprefix(optional_prefix): name for name in opened}
         used = {name for name in stored if not re.fullmatch(f"{unused}|{BUFFERS}", name)}
         _require_same_tensors(files[0], used, set(part_counts))
-        for key, (name, part) in sources.items():
+
+        def read(key: tuple[str, ...]) -> np.ndarray:
+            name, part = sources[key]
             tensor = opened[stored[name]].get_tensor(stored[name])
             if part is not None:
                 tensor = np.array_split(tensor, part_counts[name])[part]
@@ -51,7 +54,9 @@ def read_torch_weights(
                 tensor = tensor.transpose(KERNEL_AXES.get(tensor.ndim))
             if tensor.shape != weights[key].shape:
                 raise CarjaxError(f"{name} in {files[0]} has another shape than the network's.")
-            weights[key] = np.ascontiguousarray(tensor, np.float32)
+            return np.ascontiguousarray(tensor, np.float32)
+
+        weights |= dict(zip(sources, map_ahead(read, sources), strict=True))
     return unflatten_dict(weights)
 
 
