@@ -138,7 +138,7 @@ def detector(options: Namespace) -> Iterator[Race]:
         return logits.float().softmax(-1)[..., ours.vehicles].sum(-1).cpu()
 
     def scores(photo: Image.Image) -> np.ndarray:
-        return ours.forward(ours.resize(Photo.open(photo))[None])[1][0]
+        return ours.forward(ours.resize(Photo.open(photo), coarse=False)[None])[1][0]
 
     def streamed(photos: list[Image.Image]) -> list[np.ndarray]:
         return list(map_ahead(scores, photos))  # As the commands do.

@@ -14,6 +14,8 @@ from PIL import Image
 
 import carjax
 from carjax import CarjaxError
+from carjax.cli.records import print_tables
+from carjax.data.photo import Photo
 from carjax.inference.inputs import NO_CAR
 from carjax.inference.predictor import Predictor
 from carjax.models.detector import Detections
@@ -27,6 +29,22 @@ class SceneDetector:
     def __call__(self, photos, pixels):
         boxes = [[[10 * n, 0, 90, 80] for n in range(photo.size[0] % 100)] for photo in photos]
         return [Detections(np.reshape(each, (-1, 4)), np.ones(len(each))) for each in boxes]
+
+
+def test_small_background_cars_are_listed_but_not_embedded(run, photos, monkeypatch):
+    model, boxes = carjax.load(run), np.array([[0, 0, 200, 150], [250, 10, 280, 30]])
+    model.detector = lambda *_: [Detections(boxes, np.ones(2))]
+    asked = model.predict(photos[0], features=True)["cars"]
+    assert asked[1]["level"] is None and asked[1]["make"]["label"]
+    crops, crop = [], Photo.crop
+    monkeypatch.setattr(Photo, "crop", lambda *a: crops.append(a) or crop(*a))
+    large, small = model.predict(photos[0])["cars"]
+    assert len(crops) == 1 and large["name"] == asked[0]["name"]
+    assert set(small) == set(large)
+    assert (small["box"], small["level"]) == (boxes[1].tolist(), None)
+    assert small["make"]["label"] is small["name"] is None
+    print_tables([{"image": "photo", "cars": [large, small]}])
+    assert carjax.draw(photos[0], [large, small]).size == (320, 240)
 
 
 def assert_same(found, expected):

@@ -44,7 +44,7 @@ class WholePhoto:
         pass
 
     @staticmethod
-    def resize(photo):
+    def resize(photo, coarse):
         return None
 
     def __call__(self, photos, pixels):

@@ -32,7 +32,7 @@ class ColorDetector:
         pass
 
     @staticmethod
-    def resize(photo):
+    def resize(photo, coarse):
         return np.asarray(photo.image(), int)
 
     def __call__(self, photos, pixels):

@@ -67,6 +67,8 @@ def _cells(car: Record) -> dict[str, str]:
     def shown(answer: Record) -> str:
         if "value" in answer:
             return f"{answer['value']:.4g}"
+        if answer["label"] is None:
+            return ""
         if "range" in answer:
             return "{} ({} to {})".format(answer["label"], *answer["range"])
         return f"{answer['label']} ({answer['probability']:.0%})"

@@ -52,6 +52,17 @@ class Classifier:
         names_cars = self._tree_name in self.heads and not self._closed_set
         return names_cars and max(box[2:] - box[:2]) < least
 
+    def no_answers(self) -> dict[str, Any]:
+        """Returns the keys of a car that was not embedded, with no label and no level."""
+        heads = [head for head in self.heads.values() if not head.attribute]
+        names = [name for head in heads for name in head.class_names]
+        answers = {
+            name: {"label": None, "probability": 0.0, "runners_up": []}
+            for name in names + ["year"] * self.estimates_years
+        }
+        nulls = dict.fromkeys(("name", "level", "source", "familiarity", "unfamiliar"))
+        return answers | {"attributes": {}} | nulls
+
     @property
     def class_names(self) -> dict[str, list[str]]:
         """For each of the `distributions`, the names of its columns."""

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +31,8 @@ class Scene:
     scores: Any = None  # The detector's, if it found the boxes.
     features: np.ndarray = field(default_factory=lambda: np.empty((0, 0), np.float32))
     cars: list[dict[str, Any]] = field(default_factory=list)
+    unnamed: list[dict[str, Any]] = field(default_factory=list)  # Cars that are not embedded.
+    is_wide: bool = False  # Whether the detector's coarse pass is known to be too coarse.
     is_monochrome: bool = False
     error: str | None = None
 
@@ -53,6 +55,17 @@ class Scene:
             self.boxes = self.boxes[kept]
             self.scores = None if self.scores is None else self.scores[kept]
             self.features = self.features[kept] if len(self.features) else self.features
+
+    def located(self, n: int) -> dict[str, Any]:
+        """Returns a car's `box`, and any `detection_score`."""
+        score = {} if self.scores is None else {"detection_score": round(float(self.scores[n]), 4)}
+        return {"box": self.boxes[n].tolist()} | score
+
+    def set_aside_last_cars(self, is_too_small: Callable[[np.ndarray], bool]) -> None:
+        """Moves the small cars at the end to `unnamed`, but never the largest car."""
+        while self.scores is not None and len(self.boxes) > 1 and is_too_small(self.boxes[-1]):
+            self.unnamed.insert(0, self.located(-1))
+            self.boxes, self.scores = self.boxes[:-1], self.scores[:-1]
 
     def raise_error(self) -> None:
         if self.error:

@@ -64,7 +64,12 @@ class PartPredictor(Predictor):
             ]
 
     def _embed(
-        self, scenes: list[Scene], detect: bool, largest_only: bool = False, min_size: float = 0
+        self,
+        scenes: list[Scene],
+        detect: bool,
+        largest_only: bool = False,
+        min_size: float = 0,
+        every_car: bool = True,
     ) -> None:
         self._locate(scenes, detect)
         for scene in scenes:

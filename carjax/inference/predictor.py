@@ -50,10 +50,15 @@ class Predictor:
         )
         self._answers_color = "color" in self.classifier.heads or self._color is not None
 
-    def detect(self, photos: Photos) -> Any:
-        """Returns one photo's `Detections`, which has `boxes` and `scores`, or a list of them."""
+    def detect(self, photos: Photos, wide: bool = False) -> Any:
+        """Returns one photo's `Detections`, which has `boxes` and `scores`, or a list of them.
+
+        `wide` skips the detector's coarse pass, which is for close-ups of a car.
+        """
 
         def run(scenes: list[Scene]) -> None:
+            for scene in scenes:
+                scene.is_wide = wide
             self._locate(scenes, detect=True)
 
         found = []
@@ -130,7 +135,8 @@ class Predictor:
         """As `predict`, but yields a record at a time, in constant memory."""
 
         def run(scenes: list[Scene]) -> None:
-            self._embed(scenes, detect, largest, min_size)
+            every_car = features or probabilities or self._color is not None
+            self._embed(scenes, detect, largest, min_size, every_car)
             self._answer([scene for scene in scenes if not scene.error], features, probabilities)
 
         for scene in map_groups(run, each_scene(photos, boxes), detect and boxes is None):
@@ -235,7 +241,7 @@ class Predictor:
                 if scene.boxes is not None:
                     scene.boxes = clip_boxes(scene.boxes, photo.size)
                 elif detect:
-                    pixels.append(Detector.resize(photo))
+                    pixels.append(Detector.resize(photo, coarse=not scene.is_wide))
                     unlocated.append(scene)
                 else:
                     scene.boxes = np.array([[0, 0, *photo.size]])
@@ -247,9 +253,14 @@ class Predictor:
                 scene.boxes, scene.scores = boxes.astype(float).round(1), scores
 
     def _embed(
-        self, scenes: list[Scene], detect: bool, largest_only: bool = False, min_size: float = 0
+        self,
+        scenes: list[Scene],
+        detect: bool,
+        largest_only: bool = False,
+        min_size: float = 0,
+        every_car: bool = True,
     ) -> None:
-        """Gives each photo its cars' boxes and features."""
+        """Gives each photo its cars' boxes and features. Without `every_car`, only the nameable."""
         self._locate(scenes, detect)
         views = []
         for scene in scenes:
@@ -260,9 +271,10 @@ class Predictor:
                     scene.boxes = scene.boxes[np.argsort(-area(scene.boxes))]
                 detected = scene.scores is not None and whole_photos.was_trained_on_them(self.model)
                 detected &= len(scene.boxes) > 0 or not had_cars  # A dropped car must stay so.
-                views.append(
-                    (scene, whole_photos.views(scene) if detected else scene.boxes, detected)
-                )
+                boxes = whole_photos.views(scene) if detected else scene.boxes
+                if not (every_car or largest_only):
+                    scene.set_aside_last_cars(self.classifier.is_too_small)
+                views.append((scene, boxes[: len(boxes) - len(scene.unnamed)], detected))
         self._embed_boxes(
             [
                 (scene, boxes[: 1 + detected] if largest_only else boxes)
@@ -310,16 +322,15 @@ class Predictor:
         remaining = iter(answers)
         for scene in scenes:
             for n, (box, row) in enumerate(zip(scene.boxes, scene.features, strict=True)):
-                car: dict[str, Any] = {"box": box.tolist()}
-                if scene.scores is not None:
-                    car["detection_score"] = round(float(scene.scores[n]), 4)
-                car |= scene.details | next(remaining) | ({"features": row} if features else {})
+                car = scene.located(n) | scene.details | next(remaining)
+                car |= {"features": row} if features else {}
                 if self.classifier.is_too_small(box):
                     car["level"] = None
                 if scene.is_monochrome:
                     car.pop("color", None)
                     car.get("probabilities", {}).pop("color", None)
                 scene.cars.append(car)
+            scene.cars += [car | self.classifier.no_answers() for car in scene.unnamed]
 
     def _classify(self, features: np.ndarray, probabilities: bool) -> list[dict[str, Any]]:
         cars = self.classifier(features, probabilities)

@@ -29,7 +29,12 @@ OFFLINE_ADVICE = "name a local folder with the detector's files, or pass --no-de
 VEHICLES = ("car", "truck", "bus")
 # A photo is squashed to the nearest of a few heights and widths, each compiled only once.
 SHAPES = np.array([(640, 480), (544, 544), (448, 672), (352, 832)])
+# The shapes of a first pass, with 40% of the pixels. At half the side, the boxes are less exact.
+COARSE_SHAPES = np.array([(416, 320), (352, 352), (288, 448), (224, 544)])
 MIN_SCORE = 0.7
+# The first pass is enough if a car covers this much of the photo, and no other is in doubt: a box
+# with nearly the score of a car, and whose longer side is this fraction of the photo's.
+CLOSE_UP_AREA, DOUBTFUL_SCORE, DOUBTFUL_SIDE = 0.25, 0.6, 0.1
 # DETR doubts a car that has no scene around it, so a box over most of the photo needs less.
 TIGHT_CROP_SCORE, TIGHT_CROP_AREA = 0.2, 0.6
 # A box repeats another if they overlap this much, or less but with one nearly inside the other.
@@ -83,22 +88,33 @@ class Detector:
         return cache_key(program, self._files, sys.modules[__name__], DECODING)
 
     @staticmethod
-    def resize(photo: Photo) -> np.ndarray:
-        """Returns the photo's pixels at the nearest of the detector's shapes."""
-        width, height = photo.size
-        nearest = abs(np.log(SHAPES[:, 1] / SHAPES[:, 0] * height / width)).argmin()
-        return photo.resized(*SHAPES[nearest, ::-1].tolist())
+    def resize(photo: Photo, coarse: bool = True) -> np.ndarray:
+        """Returns the photo's pixels at the nearest of the first or the second pass's shapes."""
+        shapes, (width, height) = COARSE_SHAPES if coarse else SHAPES, photo.size
+        nearest = abs(np.log(shapes[:, 1] / shapes[:, 0] * height / width)).argmin()
+        return photo.resized(*shapes[nearest, ::-1].tolist())
 
     def __call__(self, photos: Sequence[Photo], pixels: Sequence[np.ndarray]) -> list[Detections]:
-        """Finds the cars in some photos, given each one's `resize`. Like shapes are batched."""
-        found = {}
-        for shape in {array.shape for array in pixels}:
-            indices = [n for n, array in enumerate(pixels) if array.shape == shape]
-            outputs = self.forward(np.stack([pixels[n] for n in indices]))
-            for n, boxes, scores in zip(indices, *outputs, strict=True):
-                kept = choose(boxes, scores)
-                found[n] = Detections(boxes[kept] * (photos[n].size * 2), scores[kept])
-        return [found[n] for n in range(len(photos))]
+        """Finds the cars in some photos, given each one's `resize`."""
+        outputs = self._run(dict(enumerate(pixels)))
+        is_coarse = [list(array.shape[:2]) in COARSE_SHAPES.tolist() for array in pixels]
+        again = [n for n in outputs if is_coarse[n] and needs_more_pixels(*outputs[n])]
+        outputs |= self._run({n: self.resize(photos[n], coarse=False) for n in again})
+        found = []
+        for n, photo in enumerate(photos):
+            boxes, scores = outputs[n]
+            kept = choose(boxes, scores)
+            found.append(Detections(boxes[kept] * (photo.size * 2), scores[kept]))
+        return found
+
+    def _run(self, pixels: dict[int, np.ndarray]) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """Returns each photo's boxes and scores for all queries. Like shapes are batched."""
+        outputs = {}
+        for shape in {array.shape for array in pixels.values()}:
+            indices = [n for n in pixels if pixels[n].shape == shape]
+            boxes, scores = self.forward(np.stack([pixels[n] for n in indices]))
+            outputs |= dict(zip(indices, zip(boxes, scores, strict=True), strict=True))
+        return outputs
 
     def _weight_shapes(self) -> Any:
         return jax.eval_shape(self.network.init, jax.random.key(0), jnp.zeros((1, 32, 32, 3)))
@@ -111,6 +127,16 @@ class Detector:
         center, size = jnp.split(boxes, 2, -1)
         corners = jnp.concatenate([center - size / 2, center + size / 2], -1)
         return corners.clip(0, 1), jax.nn.softmax(logits)[..., self.vehicles].sum(-1)
+
+
+def needs_more_pixels(boxes: np.ndarray, scores: np.ndarray) -> bool:
+    """Whether a coarse pass, with these normalized boxes, may have missed cars that matter."""
+    cars = boxes[choose(boxes, scores)]
+    if not len(cars) or area(cars[0]) < CLOSE_UP_AREA:
+        return True
+    is_large = (boxes[:, 2:] - boxes[:, :2]).max(1) >= DOUBTFUL_SIDE
+    doubtful = boxes[is_large & (scores >= DOUBTFUL_SCORE) & (scores < MIN_SCORE)]
+    return any(iou(cars, box).max() < NESTED_IOU for box in doubtful)
 
 
 def choose(boxes: np.ndarray, scores: np.ndarray) -> list[int]:

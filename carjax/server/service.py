@@ -115,7 +115,7 @@ class Service:
     def _compile(self) -> None:
         """Runs every program that a request may need: each photo shape, at each batch size."""
         log.info("Compiling the model.")
-        blanks = [np.zeros((*shape, 3), np.uint8) for shape in SHAPES]
+        blanks = [np.zeros((*shape, 3), np.uint8) for shape in SHAPES]  # Both passes run on them.
         counts = [1] if on_cpu() else [1, 4, 16, 64, ACCELERATOR_BATCH_SIZE]
         for count in counts:
             self._predictor.predict(blanks[:1] * count, detect=False)

@@ -141,7 +141,7 @@ def _observations(
     def detect(group: list[tuple[Frame, Frame | None]]) -> list[Any]:
         pixels = [frame.rgb() for frame, _ in group]
         photos = list(map(Photo.open, pixels))
-        found = predictor.detect(photos)
+        found = predictor.detect(photos, wide=True)
         return [
             (frame, photos[n], observe(frame, earlier, pixels[n], found[n]))
             for n, (frame, earlier) in enumerate(group)
