@@ -51,7 +51,7 @@ FROM_THE_PROBE: Changes = {
     "train.probe_epochs": 10,
     "train.epochs": 2,
     "train.learning_rate": 1e-3,
-    "train.interpolation": 0.0,
+    "train.interpolation": 0.5,
 }
 RECIPES: dict[str, Changes] = {
     "fast": {},
