@@ -20,7 +20,7 @@ PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 # These need a download, a cluster or minutes, and their own tests. Here they are only checked.
 NOT_RUN = re.compile(
     r"--sweep|--grid|part_rcnn|runs/parts|resnet50|SHARDS|predict photo|my_config|--plugin"
-    r"|model.projection|^serve|\.mp4|^export|shared_model|OWNER/NAME|runs/more"
+    r"|model.projection|^serve|\.mp4|^export|shared_model|OWNER/NAME|runs/more|runs/student"
 )
 
 
