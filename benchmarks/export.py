@@ -1,6 +1,6 @@
 """python -m benchmarks.export {accuracy --run RUN --export DIR, speed} DATA
 
-`accuracy` tests an export's model.onnx on Stanford Cars, beside the run in carjax in float32.
+`accuracy` tests an export's model.onnx on Stanford Cars, beside the run in carjax.
 `speed` times the backbone in carjax, in ONNX Runtime and, if it is installed, in OpenVINO.
 """
 
@@ -40,7 +40,7 @@ def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def accuracy(config: ConfigDict, table: pl.DataFrame, options: argparse.Namespace) -> None:
-    predictor = carjax.load(options.run, precision="float32", closed_set=options.closed_set)
+    predictor = carjax.load(options.run, closed_set=options.closed_set)
     embedder, labels = predictor.embedder, read_json(options.export / "labels.json")
     if labels != predictor.class_names:
         raise SystemExit("The export has other classes. Give --closed-set only if it had that.")
@@ -56,7 +56,7 @@ def accuracy(config: ConfigDict, table: pl.DataFrame, options: argparse.Namespac
     if options.save:
         np.savez(options.save, **exported)
     similarity = cosines(exported["features"], features)
-    print(f"Cosine to float32: mean {similarity.mean():.4f}, lowest {similarity.min():.4f}")
+    print(f"Cosine to carjax: mean {similarity.mean():.4f}, lowest {similarity.min():.4f}")
     cars = predictor.classify(features, probabilities=True)
     for depth, level in enumerate(LEVELS, 1):
         truth = np.array([class_name(row) for row in table.select(LEVELS[:depth]).iter_rows()])

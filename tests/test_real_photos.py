@@ -5,6 +5,7 @@ import csv
 import numpy as np
 import polars as pl
 import pytest
+from conftest import CLASSES_ONLY
 from PIL import Image
 from real_photos import as_own_table, config, features_of, stanford
 from sklearn.metrics import roc_curve
@@ -157,8 +158,37 @@ def test_the_detector_finds_the_main_car_and_nothing_in_an_empty_photo(real, rec
             truth = np.array([row[edge] for edge in ("x1", "y1", "x2", "y2")], float)
             found += (iou(boxes[:1], truth) >= 0.7).any()
     record_property("found", found)
-    assert found >= 47
+    assert found >= 49
     assert not len(detector.detect(Image.new("RGB", (400, 300), "skyblue"))[0])
+
+
+def test_the_detector_finds_distant_traffic(real, record_property):
+    detector = carjax.load(labels=["a", "b"], closed_set=True)
+    table = carjax.load_table(config("custom", real / "highway")).filter(split="val")
+    found = []
+    for (image,), cars in table.filter(pl.col("x2") - pl.col("x1") >= 32).group_by("image"):
+        boxes, _ = detector.detect(image)
+        found += [(iou(boxes, truth) >= 0.5).any() for truth in cars.select(BOX).to_numpy()]
+    record_property("recall", np.mean(found))
+    assert np.mean(found) >= 0.88
+
+
+def test_the_tuned_default_backbone_keeps_up_with_its_probe(real, tmp_path):
+    settings = config("compcars:recipe=finetune", real / "compcars_like", CLASSES_ONLY)
+    assert carjax.train(settings, tmp_path).metrics["test/model/top1"] >= 0.968
+
+
+def test_a_student_beats_the_same_network_alone(real, tmp_path, record_property):
+    data, name = real / "compcars_like", "compcars:recipe=finetune,backbone=mobilenetv3_large_100"
+    teacher = carjax.train(config("compcars", data, CLASSES_ONLY), tmp_path / "teacher").workdir
+    student, alone = (
+        carjax.train(
+            config(name, data, CLASSES_ONLY | {"model.image_size": 160} | own), tmp_path / folder
+        ).metrics["test/model/top1"]
+        for folder, own in (("student", {"train.teacher": teacher}), ("alone", {}))
+    )
+    record_property("top-1", [student, alone])
+    assert student >= alone + 0.02
 
 
 def test_fine_tuning_beats_the_frozen_probe_by_twenty_points(real, tmp_path, record_property):
