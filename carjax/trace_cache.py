@@ -51,7 +51,7 @@ def cached_function(function: Callable[..., Any], description: Any) -> Callable[
         shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
 
         def export() -> bytearray:
-            flat = jax.jit(lambda *arrays: function(*structure.unflatten(arrays)))
+            flat = jax.jit(lambda *arrays: function(*jax.tree.unflatten(structure, arrays)))
             return jax.export.export(flat)(*shapes).serialize()
 
         return jax.export.deserialize(cached((description, structure, shapes), export)).call(

@@ -8,12 +8,13 @@ import polars as pl
 import pytest
 from conftest import small
 
-from carjax import feature_store
+from carjax import feature_store, trace_cache
 from carjax.data.crops import Crops
 from carjax.data.loading import load_dataset
 from carjax.feature_store import FeatureStore, keys_of
 from carjax.models.families import resnet
 from carjax.models.features import cached_features
+from carjax.models.forward import Batched
 from carjax.models.pretrained import load_backbone
 
 
@@ -117,3 +118,28 @@ def test_features_past_the_cap_and_past_memory_are_still_whole(tmp_path, monkeyp
         assert isinstance(rows, np.memmap)
         np.testing.assert_array_equal(rows, expected)
         assert 0.5e6 < sum(file.stat().st_size for file in tmp_path.rglob("*.npz")) < 1.02e6
+
+
+def test_a_traced_function_is_reused_until_the_code_changes_or_it_is_damaged(monkeypatch, tmp_path):
+    monkeypatch.setenv("CARJAX_CACHE", str(tmp_path))
+    monkeypatch.setattr(trace_cache, "enabled", True)
+    traced = []
+
+    def scale(params, rows):
+        traced.append(rows.shape)
+        return params["factor"] * rows
+
+    def traces(network="network", width=3):
+        traced.clear()
+        rows = np.ones((2, width), np.float32)
+        forward = Batched(scale, network=network).bind({"factor": np.float32(2)})
+        np.testing.assert_array_equal(forward(rows), 2 * rows)
+        return len(traced)
+
+    assert [traces(), traces(), traces("another"), traces(width=4)] == [1, 0, 1, 1]
+    for path in (tmp_path / "traced").iterdir():
+        path.write_bytes(path.read_bytes()[:-20] + bytes(20))
+    assert [traces(), traces()] == [1, 0]
+    monkeypatch.setattr(trace_cache, "source_hash", lambda: "edited")
+    assert [traces(), traces()] == [1, 0]
+    assert len(list((tmp_path / "traced").iterdir())) == 3

@@ -56,7 +56,7 @@ class Classifier:
         """Returns the keys of a car that was not embedded, with no label and no level."""
         heads = [head for head in self.heads.values() if not head.attribute]
         names = [name for head in heads for name in head.class_names]
-        answers = {
+        answers: dict[str, Any] = {
             name: {"label": None, "probability": 0.0, "runners_up": []}
             for name in names + ["year"] * self.estimates_years
         }

@@ -109,7 +109,7 @@ class Detector:
 
     def _run(self, pixels: dict[int, np.ndarray]) -> dict[int, tuple[np.ndarray, np.ndarray]]:
         """Returns each photo's boxes and scores for all queries. Like shapes are batched."""
-        outputs = {}
+        outputs: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         for shape in {array.shape for array in pixels.values()}:
             indices = [n for n in pixels if pixels[n].shape == shape]
             boxes, scores = self.forward(np.stack([pixels[n] for n in indices]))

@@ -18,10 +18,11 @@ def with_adapters(params: Any, rank: int, key: jax.Array) -> Any:
         down = jax.random.normal(key, (inputs, rank)) * inputs**-0.5
         return {"down": down, "up": jnp.zeros((rank, outputs))}
 
-    return structure.unflatten(
+    arrays = [
         adapter(array, jax.random.fold_in(key, n)) if is_adapted(path, array) else array
         for n, (path, array) in enumerate(leaves)
-    )
+    ]
+    return jax.tree.unflatten(structure, arrays)
 
 
 def is_adapted(path: Any, array: jax.Array) -> bool:
