@@ -128,7 +128,7 @@ def _draw_part_boxes(root: Path, meshes: Meshes, rng: np.random.Generator) -> No
 
 
 def _random_paint(rng: np.random.Generator) -> Color:
-    return PAINTS[rng.choice(list(PAINTS))]
+    return PAINTS[str(rng.choice(list(PAINTS)))]
 
 
 def _save(photo: Image.Image, root: Path, folder: str, rng: np.random.Generator) -> str:
