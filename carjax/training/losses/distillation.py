@@ -31,9 +31,9 @@ class Distillation(Loss):
     The teacher sees each photo once, with no augmentation, so its features come from the cache.
     """
 
-    temperature: float = 2.0
+    temperature: float = 4.0
     probabilities: float = 1.0  # The weights of the two terms.
-    features: float = 4.0
+    features: float = 16.0
 
     def __post_init__(self) -> None:
         if self.experiment.teacher is None:
