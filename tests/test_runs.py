@@ -51,7 +51,7 @@ def test_a_recipe_applies_however_it_is_set_and_spares_what_the_user_set():
     swept = carjax.override(carjax.load_config("color:train.epochs=20"), {"recipe": "finetune"})
     named = carjax.load_config("color:train.epochs=20,recipe=finetune")
     assert checked(assigned).to_dict() == swept.to_dict() == named.to_dict()
-    assert (named.train.epochs, named.model.frozen) == (20, "none")
+    assert (named.train.epochs, named.model.frozen) == (20, "block_9")
     assert (named.heads.color.prior, named.heads.color.label_smoothing) == (0, 0.1)
     assert carjax.override(named, {"recipe": "fast"}).model.frozen == "all"
 
