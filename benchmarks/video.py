@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import carjax
@@ -52,8 +53,9 @@ def speed(model: Predictor, options: argparse.Namespace) -> None:
 
     count = sum(1 for _ in Clip(options.input))
     frames = [frame.rgb() for frame in itertools.islice(Clip(options.input), 8)]
-    model.detect(frames[0]), model.predict(frames[0], detect=False)  # Compiles them.
-    print("The detector alone:", rate(len(frames), lambda: model.detect(frames)), "frames a second")
+    detect = partial(model.detect, wide=True)
+    detect(frames[0]), model.predict(frames[0], detect=False)  # Compiles them.
+    print("The detector alone:", rate(len(frames), lambda: detect(frames)), "frames a second")
     print("The backbone alone:", rate(2 * len(frames), lambda: model.embed(2 * frames, False)))
     print("The clip:", rate(count, run), flush=True)
     with tempfile.TemporaryDirectory() as scratch:

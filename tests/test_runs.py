@@ -46,12 +46,13 @@ def test_a_value_equal_to_the_default_still_counts_as_set():
 
 
 def test_a_recipe_applies_however_it_is_set_and_spares_what_the_user_set():
-    assigned = carjax.load_config("color:train.epochs=20")
+    name = "color:train.epochs=20,backbone=resnet50"
+    assigned = carjax.load_config(name)
     assigned.recipe = "finetune"
-    swept = carjax.override(carjax.load_config("color:train.epochs=20"), {"recipe": "finetune"})
-    named = carjax.load_config("color:train.epochs=20,recipe=finetune")
+    swept = carjax.override(carjax.load_config(name), {"recipe": "finetune"})
+    named = carjax.load_config(f"{name},recipe=finetune")
     assert checked(assigned).to_dict() == swept.to_dict() == named.to_dict()
-    assert (named.train.epochs, named.model.frozen) == (20, "block_9")
+    assert (named.train.epochs, named.model.frozen) == (20, "none")
     assert (named.heads.color.prior, named.heads.color.label_smoothing) == (0, 0.1)
     assert carjax.override(named, {"recipe": "fast"}).model.frozen == "all"
 
