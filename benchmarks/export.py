@@ -1,13 +1,9 @@
-"""python -m benchmarks.export {accuracy --run RUN --export DIR, speed} DATA
+"""python -m benchmarks.export DATA --run RUN --export DIR
 
-`accuracy` tests an export's model.onnx on Stanford Cars, beside the run in carjax.
-`speed` times the backbone in carjax, in ONNX Runtime and, if it is installed, in OpenVINO.
+Tests an export's model.onnx on Stanford Cars, beside the run in carjax.
 """
 
 import argparse
-import time
-from collections.abc import Callable, Iterator
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -18,19 +14,14 @@ import carjax
 from carjax.config import override
 from carjax.data.crops import Crops
 from carjax.data.loading import load_dataset
-from carjax.data.table import LEVELS, TEST, TRAIN
+from carjax.data.table import LEVELS, TEST
 from carjax.data.taxonomy import class_name
 from carjax.huge_pages import restart_with_huge_pages
-from carjax.models.backbone import Backbone, Weights
 from carjax.models.features import cached_features
-from carjax.models.forward import Batched
 from carjax.models.network import unit_length
-from carjax.models.pretrained import load_backbone
-from carjax.onnx.convert import backbone_to_onnx
 from carjax.onnx.runtime import Session
 from carjax.progress import progress_bar, show_progress
 from carjax.storage import read_json
-from carjax.threads import core_count, map_ahead
 
 BATCH_SIZE = 2
 
@@ -70,74 +61,15 @@ def accuracy(config: ConfigDict, table: pl.DataFrame, options: argparse.Namespac
         )
 
 
-def engines(backbone: Backbone, weights: Weights, precision: str) -> Iterator[tuple[str, Callable]]:
-    """Yields each engine's name, and its function from crops to features, which uses every core."""
-    configured = backbone.configured(precision)
-    forward = Batched(configured.apply).bind(configured.for_inference(weights))
-    yield "carjax", lambda crops: forward.over(crops.__getitem__, len(crops), "carjax")
-
-    def side_by_side(run: Callable[[np.ndarray], np.ndarray]) -> Callable:
-        def embed(crops: np.ndarray) -> np.ndarray:
-            batches = np.array_split(crops, len(crops) // BATCH_SIZE)
-            return np.concatenate(list(map_ahead(run, batches, core_count())))
-
-        return embed
-
-    model = backbone_to_onnx(backbone, weights, precision)
-    session = Session(model, threads=1)
-    yield "ONNX Runtime", side_by_side(lambda crops: session(pixels=crops)["features"])
-    if find_spec("openvino"):
-        import openvino
-
-        core = openvino.Core()
-        network = core.read_model(model.SerializeToString())
-        network.reshape(list(backbone.pixels(BATCH_SIZE).shape))
-        settings = {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": core_count()}
-        if precision == "float32":  # It would choose bfloat16 wherever the processor has it.
-            settings["INFERENCE_PRECISION_HINT"] = "f32"
-        compiled = core.compile_model(network, "CPU", settings)
-
-        def in_openvino(crops: np.ndarray) -> np.ndarray:
-            request = compiled.create_infer_request()
-            request.start_async(crops)
-            request.wait()
-            return request.get_output_tensor().data.copy()
-
-        yield "OpenVINO", side_by_side(in_openvino)
-
-
-def speed(config: ConfigDict, table: pl.DataFrame, options: argparse.Namespace) -> None:
-    backbone, weights = load_backbone(config.model.backbone)
-    table = table.sample(options.photos // BATCH_SIZE * BATCH_SIZE, seed=0)
-    crops = Crops(table, backbone.cropper(config.data.margin)).load(np.arange(len(table)))
-    exact = cached_features(backbone, weights, config.data.margin, table, config).features
-    rows = ["| Engine | Precision | Photos a second | Cosine to float32 |", "| --- " * 4 + "|"]
-    for precision in ("float32", "int8"):
-        for engine, embed in engines(backbone, weights, precision):
-            embed(crops[: BATCH_SIZE * core_count()])
-            start = time.perf_counter()
-            features = embed(crops)
-            rate = len(crops) / (time.perf_counter() - start)
-            similarity = cosines(features, exact).mean()
-            rows.append(f"| {engine} | {precision} | {rate:.1f} | {similarity:.4f} |")
-    print("\n".join(rows))
-
-
 if __name__ == "__main__":
     restart_with_huge_pages()  # As the command does.
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("accuracy", "speed"))
     parser.add_argument("data", type=Path, help="Stanford Cars")
-    parser.add_argument("--run", type=Path)
-    parser.add_argument("--export", type=Path, metavar="DIR")
+    parser.add_argument("--run", type=Path, required=True)
+    parser.add_argument("--export", type=Path, required=True, metavar="DIR")
     parser.add_argument("--closed-set", action="store_true", help="if the export was made so")
     parser.add_argument("--save", type=Path, metavar="FILE.npz", help="the export's outputs")
-    parser.add_argument("--photos", type=int, default=48, help="to time")
     options = parser.parse_args()
     show_progress()
     config = override(carjax.load_config("stanford_cars"), {"data.root": options.data})
-    dataset = load_dataset(config.data)
-    if options.what == "accuracy":
-        accuracy(config, dataset.rows(TEST), options)
-    else:
-        speed(config, dataset.rows(TRAIN), options)
+    accuracy(config, load_dataset(config.data).rows(TEST), options)

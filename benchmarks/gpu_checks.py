@@ -191,7 +191,11 @@ def run_checks(scratch: Path, names: list[str]) -> None:
         try:
             rows.extend(checks[name](scratch))
         except Exception as error:
-            rows.append(row(name, FAILED, "".join(traceback.format_exception_only(error))))
+            frames = [
+                f for f in traceback.extract_tb(error.__traceback__) if "carjax" in f.filename
+            ]
+            where = f"In {Path(frames[-1].filename).name}:{frames[-1].lineno}. " if frames else ""
+            rows.append(row(name, FAILED, where + "".join(traceback.format_exception_only(error))))
         write_bytes(result_file(scratch, name), "\n".join(rows).encode())
 
 

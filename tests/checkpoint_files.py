@@ -1,6 +1,7 @@
 """Writes tiny random checkpoints, laid out as the Hub's are."""
 
 import json
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -32,12 +33,12 @@ def random_tensors(shapes, renames):
     return tensors
 
 
-def write_siglip(folder):
+def write_siglip(folder, size=32, patch_size=8):
     folder.mkdir()
-    vision = TOWER | {"image_size": 32, "patch_size": 8}
+    vision = TOWER | {"image_size": size, "patch_size": patch_size}
     config = {"model_type": "siglip", "vision_config": vision, "text_config": TOWER}
     processor = {
-        "size": {"height": 32},
+        "size": {"height": size},
         "resample": 2,
         "image_mean": [0.5] * 3,
         "image_std": [0.5] * 3,
@@ -49,7 +50,9 @@ def write_siglip(folder):
         encoder.init, jax.random.key(0), np.zeros((1, encoder.length, 32)), None
     )
     image_names = (*Siglip.checkpoint_names, ("^", Siglip.optional_prefix))
-    tensors = random_tensors(BACKBONES["tiny_vit"].backbone.weight_shapes(), image_names)
+    family = Siglip.from_config(config)
+    backbone = replace(BACKBONES["tiny_vit"].backbone, architecture=family, image_size=size)
+    tensors = random_tensors(backbone.weight_shapes(), image_names)
     tensors |= random_tensors(shapes, encoder.checkpoint_names)
     tensors[encoder.vocabulary] = (
         np.random.default_rng(0).normal(size=(len(WORDS), 32)).astype(np.float32)

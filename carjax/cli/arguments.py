@@ -126,6 +126,12 @@ def _add_model_options(command: argparse.ArgumentParser) -> None:
         action="store_true",
         help="take every car to be of one of the run's classes, or of the labels",
     )
+    command.add_argument(
+        "--cascade",
+        type=float,
+        metavar="P",
+        help="keep a quick first pass's answers that are this likely, such as 0.7; 0 is off",
+    )
 
 
 def _add_photo_commands(commands: Any) -> None:

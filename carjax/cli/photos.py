@@ -27,7 +27,7 @@ from carjax.video import check_video_options, is_video
 
 def load_predictor(arguments: Namespace) -> Predictor:
     """Opens the model that the options of `predict` describe."""
-    names = ("color_run", "labels", "backbone", "closed_set")
+    names = ("color_run", "labels", "backbone", "closed_set", "cascade")
     return _load(arguments, **{name: getattr(arguments, name) for name in names})
 
 

@@ -77,6 +77,9 @@ FIELDS: Mapping[str, Field] = {
     "model.catalog": Field(
         True, "Save the catalog with the model, so that it names other cars too."
     ),
+    "model.cascade": Field(
+        0.0, "Keep a coarse pass's answers that are this likely. Zero is no such pass.", AT_MOST_ONE
+    ),
     "model.precision": Field("auto", "The arithmetic of the backbone's products.", PRECISIONS),
     "augment.flip": Field(False, "Mirror half of the photos."),
     "augment.rotation": Field(0.0, "Rotate by at most this many degrees, either way."),

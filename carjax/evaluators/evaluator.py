@@ -25,6 +25,7 @@ class Predictions:
     features: np.ndarray
     network: Network
     variables: Variables
+    heads_input: np.ndarray  # The `features`, but for a cascade's coarse ones.
 
     @cached_property
     def embeddings(self) -> np.ndarray:
@@ -34,12 +35,12 @@ class Predictions:
     @cached_property
     def heads(self) -> dict[str, Arrays]:
         """By head, what its `predict` gives: the top five classes, or a `value`."""
-        return self.network.heads_pass("predict", self.variables)(self.features)
+        return self.network.heads_pass("predict", self.variables)(self.heads_input)
 
     @cached_property
     def probabilities(self) -> Arrays:
         """By answer, such as `model` or `color`, the probability of every class."""
-        by_head = self.network.heads_pass("distribution", self.variables)(self.features)
+        by_head = self.network.heads_pass("distribution", self.variables)(self.heads_input)
         return {name: array for arrays in by_head.values() for name, array in arrays.items()}
 
     @cached_property
@@ -71,12 +72,20 @@ class Predict:
         count = len(self.experiment.dataset.table)
         self._features = np.empty((count, self.experiment.feature_count), np.float32)
         self._done = np.zeros(count, bool)
+        self._coarse: dict[int, np.ndarray] = {}
+
+    def answer_from(self, rows: np.ndarray, features: np.ndarray) -> None:
+        """Gives the heads other features for some rows. Verification and retrieval keep theirs."""
+        self._coarse = dict(zip(rows.tolist(), features, strict=True))
 
     def __call__(self, examples: pl.DataFrame) -> Predictions:
         rows = self.experiment.rows_of(examples["id"])
         if len(new := np.unique(rows[~self._done[rows]])):
             self._features[new], self._done[new] = self.embed(new), True
-        return Predictions(examples, self._features[rows], self.experiment.network, self.variables)
+        features = heads_input = self._features[rows]
+        if self._coarse and len(rows):
+            heads_input = np.stack(list(map(self._coarse.get, rows.tolist(), features)))
+        return Predictions(examples, features, self.experiment.network, self.variables, heads_input)
 
 
 @dataclass(frozen=True)

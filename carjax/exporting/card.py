@@ -33,8 +33,7 @@ def model_card(predictor: Predictor, run: Path | None, manifest: dict[str, Any])
     licenses = {entry.hub_id: entry.license for entry in BACKBONES.values()}
     hub_id = HUB_ID.fullmatch(backbone)
     heads = model.network.heads
-    own = model.trained_on.get("heads", heads if model.trained_on else heads.keys() & {"tree"})
-    trained = {answer: names for n in own for answer, names in heads[n].class_names.items()}
+    trained = {a: names for n in model.own_heads for a, names in heads[n].class_names.items()}
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("carjax.exporting"),
         undefined=jinja2.StrictUndefined,

@@ -8,7 +8,8 @@ import numpy as np
 from carjax.data.table import LEVELS
 from carjax.data.taxonomy import class_name
 from carjax.inference.open_set import YEARS, OpenSet, describe_year
-from carjax.models.forward import Batched
+from carjax.models.cascade import is_doubtful
+from carjax.models.forward import Batched, on_cpu
 from carjax.models.heads.head import Arrays
 from carjax.models.heads.tree import TRUSTED, max_logit
 from carjax.models.network import HEADS_BATCH_SIZE, unit_length
@@ -16,6 +17,7 @@ from carjax.models.saved import SavedModel
 
 # Below this many pixels on a car's longer side, too many confident names are wrong.
 LEAST_SIZE = 56
+CPU_BATCH_SIZE = 8  # As many photos as a thread has at a time. Ranking a catalog is slow to pad.
 
 
 class Classifier:
@@ -36,8 +38,9 @@ class Classifier:
             self.heads = {self._tree_name: self._open_set.tree} | self.heads
         catalog = model.catalog.arrays if model.catalog and uses_catalog else {}
         self.params = jax.device_get((model.variables._replace(backbone={}), catalog))
+        batch_size = CPU_BATCH_SIZE if on_cpu() else HEADS_BATCH_SIZE
         self._predictions, self._distributions = (
-            Batched(function, HEADS_BATCH_SIZE, exact_size=True).bind(self.params)
+            Batched(function, batch_size, exact_size=True).bind(self.params)
             for function in (self.predictions, self.distributions)
         )
 
@@ -127,6 +130,12 @@ class Classifier:
             if "probabilities" in predictions[name] and not head.attribute:
                 return predictions[name]["probabilities"][:, 0]
         return np.zeros(len(features))
+
+    def is_doubtful(self, features: np.ndarray, threshold: float) -> np.ndarray:
+        """Returns whether each row's name, or a trained head's answer, is less likely than this."""
+        names = {*self._model.own_heads, self._tree_name} & self.heads.keys()
+        heads = [self.heads[name] for name in names]
+        return is_doubtful(heads, self._predictions(features), threshold)
 
     def _describe(self, predictions: dict[str, Any]) -> dict[str, Any]:
         car: dict[str, Any] = {}

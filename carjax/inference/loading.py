@@ -28,6 +28,7 @@ def load(
     detector: str = DEFAULT_DETECTOR,
     precision: str | None = None,
     closed_set: bool = False,
+    cascade: float | None = None,
 ) -> Predictor:
     """Opens a trained model or, without `run`, names cars zero-shot.
 
@@ -39,6 +40,7 @@ def load(
       detector: a Hub id or a folder. It is loaded when it is first needed.
       precision: by default the one that suits this hardware.
       closed_set: take every car to be of one of the run's classes, or of the `labels`.
+      cascade: keep a coarse pass's answers that are this likely. By default, as the run does.
     """
     show_progress()
     # Each kind of model imports only what it needs, so that a command starts sooner.
@@ -56,6 +58,7 @@ def load(
         raise CarjaxError("A run has its own labels and backbone. Those options are for zero-shot.")
     else:
         model = _open(run, precision)
+    model = model.with_cascade(cascade)
     color_model = None if color_run is None else _color_only(_open(color_run, precision), color_run)
     if model.parts:
         from carjax.inference.part_predictor import PartPredictor

@@ -70,6 +70,7 @@ class PartPredictor(Predictor):
         largest_only: bool = False,
         min_size: float = 0,
         every_car: bool = True,
+        cascade: bool = False,
     ) -> None:
         self._locate(scenes, detect)
         for scene in scenes:

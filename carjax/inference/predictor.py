@@ -136,7 +136,7 @@ class Predictor:
 
         def run(scenes: list[Scene]) -> None:
             every_car = features or probabilities or self._color is not None
-            self._embed(scenes, detect, largest, min_size, every_car)
+            self._embed(scenes, detect, largest, min_size, every_car, cascade=not features)
             self._answer([scene for scene in scenes if not scene.error], features, probabilities)
 
         for scene in map_groups(run, each_scene(photos, boxes), detect and boxes is None):
@@ -259,8 +259,12 @@ class Predictor:
         largest_only: bool = False,
         min_size: float = 0,
         every_car: bool = True,
+        cascade: bool = False,
     ) -> None:
-        """Gives each photo its cars' boxes and features. Without `every_car`, only the nameable."""
+        """Gives each photo its cars' boxes and features. Without `every_car`, only the nameable.
+
+        With `cascade`, the features serve only for answers, and the model may make coarse ones.
+        """
         self._locate(scenes, detect)
         views = []
         for scene in scenes:
@@ -279,7 +283,8 @@ class Predictor:
             [
                 (scene, boxes[: 1 + detected] if largest_only else boxes)
                 for scene, boxes, detected in views
-            ]
+            ],
+            cascade,
         )
         for scene, boxes, detected in views:
             if detected and not scene.error:
@@ -288,7 +293,7 @@ class Predictor:
             if largest_only:
                 scene.boxes, scene.features = scene.boxes[:1], scene.features[:1]
 
-    def _embed_boxes(self, views: list[tuple[Scene, Any]]) -> None:
+    def _embed_boxes(self, views: list[tuple[Scene, Any]], cascade: bool) -> None:
         """Sets each scene's features to those of the boxes beside it, all in one batched pass."""
         crops: list[np.ndarray] = []
         spans = []
@@ -299,11 +304,22 @@ class Predictor:
                 crops += own
                 if own and self._answers_color:
                     scene.is_monochrome = is_monochrome(scene.photo, own[0])
-        with self._lock:  # So that only one thread prepares the weights.
-            forward = self.embedder.forward
-        features = forward(np.stack(crops)) if crops else np.empty((0, 0), np.float32)
+        features = self._features(np.stack(crops), cascade) if crops else np.empty((0, 0), "f4")
         for scene, span in spans:
             scene.features = features[span]
+
+    def _features(self, crops: np.ndarray, cascade: bool) -> np.ndarray:
+        threshold = self.model.cascade if cascade else 0
+        with self._lock:  # So that only one thread prepares the weights.
+            first, full = self.embedder.cascade if threshold else (self.embedder.forward, None)
+        features = first(crops)
+        if full is not None:
+            doubts = self.classifier.is_doubtful(features, threshold)
+            if self._color and self._color_shares_features:
+                doubts |= self._color.classifier.is_doubtful(features, threshold)
+            if doubts.any():
+                features[doubts] = full(crops[doubts])
+        return features
 
     def _answer(self, scenes: list[Scene], features: bool, probabilities: bool) -> None:
         """Fills in each scene's cars, with one batched pass of the heads."""

@@ -53,6 +53,8 @@ def evaluate(
     trained, tuned = setup.seen_photos(run)
     dataset = with_detected_boxes(load_dataset(config.data), config.data)
     model = model or _zero_shot(dataset, config)
+    if config.model.cascade or is_assigned(config, "model.cascade"):
+        model = model.with_cascade(config.model.cascade)
     dataset = _test_data(dataset, config, model.network, trained)
     describe_data(dataset)
     backbone, digest = model.network.backbone, checksum(model.arrays())

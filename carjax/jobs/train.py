@@ -50,6 +50,7 @@ from carjax.jobs.run_folder import (
 )
 from carjax.jobs.teacher import load_teacher, teachers_classifiers, with_unlabelled
 from carjax.jobs.unused import data_rules, loss_rules
+from carjax.models.cascade import require_coarse_pass
 from carjax.models.heads import Head, build_heads
 from carjax.models.network import Network
 from carjax.models.text import TextTower
@@ -114,6 +115,8 @@ class TrainingJob:
         backbone, self._weights = setup.starting_backbone(config, earlier)
         # A resumed run keeps its precision, on any hardware.
         backbone = replace(backbone, precision=self._began.get("precision", backbone.precision))
+        if config.model.cascade:
+            require_coarse_pass(backbone, setup.stays_published(config))
         tunes = bool(backbone.split(self._weights, config.model.frozen)[1])
         learns = tunes or (config.parts.enabled and not (earlier and earlier.parts))
         trained = in_split(TRAIN, VAL) if config.train.refit and tunes else in_split(TRAIN)

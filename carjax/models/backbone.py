@@ -55,10 +55,13 @@ class Backbone:
     precision: str = "float32"
     ellipse: bool = False  # Blanks the corners of the photo, which hold background.
     projection: int = 0  # The width of a last, linear stage, if there is one.
+    coarse: bool = False  # Makes fewer tokens, for the first pass of a cascade.
 
     @cached_property
     def stages(self) -> dict[str, nn.Module]:
         stages = self.architecture.stages(self.precision)
+        if self.coarse and (stem := self.architecture.coarse_stem(self.image_size, self.precision)):
+            stages[next(iter(stages))] = stem
         return stages | {PROJECTION: Projection(self.projection)} if self.projection else stages
 
     def with_projection(self, width: int, weights: Weights, seed: int) -> tuple[Self, Weights]:

@@ -15,6 +15,7 @@ from carjax import migrations
 from carjax.errors import CarjaxError
 from carjax.feature_store import checksum
 from carjax.models.backbone import Backbone, Weights
+from carjax.models.cascade import require_coarse_pass
 from carjax.models.heads import head_from_json, head_to_json
 from carjax.models.hub import fetch_latest, repository_named_by
 from carjax.models.network import Network, Variables
@@ -44,6 +45,7 @@ class SavedModel:
       unfamiliar_below: a car whose max-logit score is below this is like none trained on.
       familiarity: the mean and standard deviation of that score on held-out photos.
       catalog: the text features with which it names cars outside its classes.
+      cascade: if above zero, a coarse pass answers first, and keeps answers this likely or more.
       trained_on: the data set's name, whether it is synthetic, how its photos were cropped,
         whether the backbone is as published, and what `precision=auto` meant on that hardware.
     """
@@ -58,6 +60,14 @@ class SavedModel:
     parts: Section | None = None
     familiarity: Sequence[float] | None = None
     catalog: Section | None = None
+    cascade: float = 0.0
+
+    @property
+    def own_heads(self) -> list[str]:
+        """The heads that were trained, or that have a user's labels, and no zero-shot extras."""
+        heads = self.network.heads
+        names = self.trained_on.get("heads", heads if self.trained_on else ["tree"])
+        return [name for name in names if name in heads]
 
     def arrays(self) -> dict[str, Any]:
         """Returns every array, nested as in the file."""
@@ -89,6 +99,7 @@ class SavedModel:
             "parts": self.parts.settings if self.parts else None,
             "familiarity": self.familiarity,
             "catalog": self.catalog.settings if self.catalog else None,
+            "cascade": self.cascade,
         }
         with atomic_write(folder) as draft:
             draft.mkdir()
@@ -136,6 +147,17 @@ class SavedModel:
             return self
         return replace(self, network=replace(self.network, backbone=suited))
 
+    def with_cascade(self, threshold: float | None) -> Self:
+        """Returns the model with another `cascade`, or with its own for None."""
+        if threshold is None:
+            return self
+        if not 0 <= threshold <= 1:
+            raise CarjaxError(f"The cascade is a probability from 0 to 1, not {threshold}.")
+        if threshold:
+            published = self.trained_on.get("published", not self.parts)
+            require_coarse_pass(self.network.backbone, published)
+        return replace(self, cascade=threshold)
+
     @classmethod
     def _assemble(cls, description: dict[str, Any], arrays: dict[str, Any]) -> Self:
         backbone = Backbone.from_json(description["backbone"])
@@ -166,6 +188,7 @@ class SavedModel:
             section("parts"),
             description.get("familiarity"),
             section("catalog"),
+            description.get("cascade", 0.0),
         )
 
 

@@ -12,13 +12,14 @@ import polars as pl
 
 from carjax.data.masks import REFIT
 from carjax.data.splits import class_columns
-from carjax.data.table import TEST, TRAIN, VAL
+from carjax.data.table import TEST, TRAIN, VAL, VERIFICATION_TRAIN, in_split
 from carjax.errors import CarjaxError
 from carjax.evaluators import Evaluators
 from carjax.evaluators.calibration import Calibration, calibrate
 from carjax.evaluators.evaluator import Evaluation, Predict
 from carjax.experiment import Experiment
 from carjax.models.backbone import Weights
+from carjax.models.cascade import is_doubtful
 from carjax.models.features import CachedFeatures, cached_features
 from carjax.models.forward import Batched
 from carjax.models.network import Variables, unit_length
@@ -67,6 +68,7 @@ class ClassificationTask(Task):
             experiment.config.data.margin,
             calibration.unfamiliar_below,
             familiarity=calibration.familiarity,
+            cascade=experiment.config.model.cascade,
         )
         outcome = evaluate_model(model, evaluators, predict)
         figures = outcome.test.figures
@@ -187,6 +189,23 @@ class ClassificationTask(Task):
 
 def evaluate_model(model: SavedModel, evaluators: Evaluators, predict: Predict) -> Outcome:
     """Runs the evaluators on the test split, and adds what they fitted to the model."""
+    if model.cascade:
+        _answer_coarsely(model, predict)
     evaluation = evaluators(predict)
     tested = predict(predict.experiment.dataset.rows(TEST).head(MAX_SAVED_EMBEDDINGS))
     return Outcome(replace(model, **evaluation.fitted), evaluation, (), tested.embeddings)
+
+
+def _answer_coarsely(model: SavedModel, predict: Predict) -> None:
+    """Has the heads take the coarse pass's features wherever prediction would."""
+    network, table = model.network, predict.experiment.dataset.table
+    rows = np.flatnonzero(table.select(in_split(TEST, VERIFICATION_TRAIN)).to_series())
+    if not len(rows):
+        return
+    backbone, config = replace(network.backbone, coarse=True), predict.experiment.config
+    coarse = cached_features(backbone, model.variables.backbone, model.margin, table[rows], config)
+    predictions = network.heads_pass("predict", model.variables)(coarse.features)
+    heads = [network.heads[name] for name in model.trained_on.get("heads", network.heads)]
+    kept = ~is_doubtful(heads, predictions, model.cascade)
+    log.info("The coarse pass answers %.1f%% of the test photos.", 100 * kept.mean())
+    predict.answer_from(rows[kept], coarse.features[kept])

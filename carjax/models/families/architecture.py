@@ -42,6 +42,10 @@ class Architecture(ABC):
         """True only where `python -m benchmarks.int8` has shown it, on the published weights."""
         return False
 
+    def coarse_stem(self, image_size: int, precision: str) -> nn.Module | None:
+        """A first stage that makes far fewer tokens from the same weights, if there is one."""
+        return None
+
     @abstractmethod
     def stages(self, precision: str) -> dict[str, nn.Module]:
         """Modules called in turn as `stage(x, train)`, from normalized pixels to features."""

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+import einops
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from carjax.models.families.architecture import Architecture
 from carjax.models.families.text_encoder import TextEncoder
@@ -24,6 +26,11 @@ from carjax.models.precision import HIGHEST
 
 SECOND_VOCABULARY = 256_000
 ACTIVATION = "gelu_pytorch_tanh"
+# The rows and columns of patches that a coarse pass gives a car, which is wider than it is high.
+COARSE_GRID = 7, 10
+# The rows and columns of the tokens that SigLIP 2 B/16 uses as registers (Darcet et al. 2024), as
+# their large norms show, and of the corners. Without the first, the features are useless.
+REGISTERS = (3, 13), (2, 0), (2, 13), (10, 13), (11, 13), (0, 0), (0, 1), (0, 13), (13, 0), (13, 13)
 
 
 class SiglipText(TextEncoder):
@@ -75,6 +82,12 @@ class Siglip(Transformer, Architecture):
         return from_fields(cls, {**vision, "second_generation": vocabulary == SECOND_VOCABULARY})
 
     def tolerates_int8(self, image_size: int) -> bool:
+        return self._is_default(image_size)
+
+    def coarse_stem(self, image_size: int, precision: str) -> nn.Module | None:
+        return Stem(self, precision, coarse=True) if self._is_default(image_size) else None
+
+    def _is_default(self, image_size: int) -> bool:
         return self == Siglip(second_generation=True) and image_size == self.image_size
 
     def stages(self, precision: str) -> dict[str, nn.Module]:
@@ -85,14 +98,34 @@ class Siglip(Transformer, Architecture):
 class Stem(nn.Module):
     config: Siglip
     precision: str
+    coarse: bool = False
 
     @nn.compact
     def __call__(self, images: jax.Array, train: bool) -> jax.Array:
         width, patch = self.config.hidden_size, self.config.patch_size
-        tokens = Patches(width, patch, self.precision, name="patches")(images)
+        embed = Patches(width, patch, self.precision, name="patches")
         shape = ((self.config.image_size // patch) ** 2, width)
         positions = self.param("positions", nn.initializers.normal(0.02), shape)
+        if self.coarse:
+            images, kept = _coarse_patches(images, patch)
+            return embed(images) + positions[kept]
+        tokens = embed(images)
         return tokens + resize_positions(positions, tokens.shape[1])
+
+
+def _coarse_patches(images: jax.Array, size: int) -> tuple[jax.Array, np.ndarray]:
+    """Returns a column of patches, and the index of each one's position in the full grid.
+
+    The image shrinks to the middle of the grid, and the rest is dropped but for the registers.
+    Interpolating the positions would make neighbors look further apart, and doubles the error.
+    """
+    side, (rows, columns) = images.shape[1] // size, COARSE_GRID
+    small = jax.image.resize(images, (len(images), rows * size, columns * size, 3), "lanczos3")
+    patches = [einops.rearrange(small, "n (h y) (w x) c -> n (h w y) x c", y=size, x=size)]
+    patches += [images[:, r * size :, c * size :][:, :size, :size] for r, c in REGISTERS]
+    grid = np.arange(side * side).reshape(side, side)
+    middle = grid[(side - rows + 1) // 2 :, (side - columns + 1) // 2 :][:rows, :columns]
+    return jnp.concatenate(patches, 1), np.append(middle, [grid[place] for place in REGISTERS])
 
 
 class AttentionPool(nn.Module):

@@ -65,6 +65,9 @@ class Categorical(Head):
     def distribution(self, outputs: jax.Array) -> Arrays:
         return {self.name: jax.nn.softmax(outputs)}
 
+    def confidence(self, predictions: Arrays) -> np.ndarray:
+        return predictions["probabilities"][:, 0]
+
     def metrics(self, predictions: Arrays, labels: Arrays) -> dict[str, Metric]:
         metrics = ranking_metrics(self.name, predictions, labels["class"])
         return (

@@ -73,6 +73,10 @@ class Head(ABC):
         """Returns the probability of every class, [photo, class], for each of `class_names`."""
         return {}
 
+    def confidence(self, predictions: Arrays) -> np.ndarray:
+        """Returns the probability of each photo's answer, or zero if the head gives none."""
+        return np.zeros(len(jax.tree.leaves(predictions)[0]))
+
     @abstractmethod
     def encode(self, table: pl.DataFrame) -> Arrays:
         """Returns the labels as arrays. A missing one is -1 or NaN, and counts for nothing."""

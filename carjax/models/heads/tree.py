@@ -137,6 +137,12 @@ class Tree(Head):
             }
         return ranked
 
+    def confidence(self, predictions: Arrays) -> np.ndarray:
+        """Returns the probability at the finest level that each photo's answer has."""
+        levels = (predictions[level] for level in self.taxonomy.classes)
+        own = [np.where(at["classes"] >= 0, at["probabilities"], 1)[:, 0] for at in levels]
+        return np.min(own, axis=0)
+
     def metrics(self, predictions: Arrays, labels: Arrays) -> dict[str, Metric]:
         return {
             name: metric
