@@ -114,7 +114,7 @@ def test_the_cpus_features_are_those_that_linux_reports():
     flags = listing.exists() and re.search(r"^flags\s*:(.*)", listing.read_text(), re.M)
     if not flags or hardware.target().platform != "cpu":
         pytest.skip("needs an x86 CPU under Linux")
-    wanted = {"avx2", "avx512_vnni", "avx512_bf16"}
+    wanted = {"avx2", "avx512_bf16"}
     assert hardware.target().cpu_features & wanted == set(flags[1].split()) & wanted
 
 
@@ -144,7 +144,7 @@ def test_in_int8_the_detectors_maps_stay_in_floating_point():
     assert all(jnp.issubdtype(e.outvars[0].aval.dtype, jnp.floating) for e in barriers)
 
 
-@pretend(Hardware("cpu", cpu_features=frozenset({"avx512_vnni"})))
+@pretend(Hardware("cpu", cpu_features=frozenset({"avx2"})))
 def test_int8_is_the_default_only_where_it_was_measured(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 12, 0))
     base, large = (BACKBONES[f"siglip2_{n}"].backbone for n in ("base_224", "large_256"))

@@ -11,8 +11,8 @@ from carjax.models.network import Network, Variables
 from carjax.models.pretrained import load_backbone
 from carjax.models.saved import SavedModel
 
-OLD_CPU = Hardware("cpu", cpu_features=frozenset({"avx2"}))
-NEW_CPU = Hardware("cpu", cpu_features=frozenset({"avx512_vnni", "avx512_bf16"}))
+OLD_CPU = Hardware("cpu", cpu_features=frozenset({"avx"}))
+NEW_CPU = Hardware("cpu", cpu_features=frozenset({"avx2", "avx512_bf16"}))
 FASTEST_ON_NEW_CPU = "int8" if jax.__version_info__ >= (0, 12) else "bfloat16"
 
 
