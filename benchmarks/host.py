@@ -37,7 +37,7 @@ from carjax.models.features import cached_features
 from carjax.models.forward import Batched, on_cpu
 from carjax.threads import core_count
 
-PHOTO_SIZE, CROP_SIZE, DETECTOR_SIZE = (900, 640), (224, 224), (672, 448)
+PHOTO_SIZE, CROP_SIZE, DETECTOR_SIZE = (900, 640), (224, 224), (448, 288)
 CLASSES, PHOTOS_PER_CLASS, EPOCHS = 196, 8, 2
 TARGETS = {"CPU": hardware.target, "accelerator": lambda: hardware.Hardware("gpu")}
 
