@@ -8,7 +8,7 @@ import itertools
 import json
 import logging
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,7 +20,6 @@ from carjax.gpus import how_to_enable, visible_gpus
 
 log = logging.getLogger(__name__)
 
-Value = TypeVar("Value")
 # A slow host is waited for. A dead one is noticed by its missing heartbeats instead.
 WAIT_MILLISECONDS = 7 * 24 * 3600 * 1000
 
@@ -112,7 +111,7 @@ def is_process_zero() -> bool:
     return global_state.process_id == 0
 
 
-def all_gather(value: Value) -> list[Value]:
+def all_gather[Value](value: Value) -> list[Value]:
     """Waits for all hosts, and returns each one's JSON value.
 
     The values go through JAX's coordination service. Unlike a collective, that needs no device,
@@ -136,7 +135,7 @@ def on_any_host(flags: np.ndarray) -> np.ndarray:
     return np.unpackbits(packed, count=len(flags)).astype(bool)
 
 
-def on_process_zero(action: Callable[[], Value]) -> Value | None:
+def on_process_zero[Value](action: Callable[[], Value]) -> Value | None:
     """Runs `action` in process 0, while the other hosts wait. If it fails, they all raise."""
     try:
         result = action() if is_process_zero() else None

@@ -9,16 +9,15 @@ from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from carjax.errors import CarjaxError
 from carjax.storage import fingerprint
 
-Component = TypeVar("Component")
 PACKAGE = Path(__file__).parent
 
 
-class Registry(dict[str, Component]):
+class Registry[Component](dict[str, Component]):
     """Components of one kind by name. A name that is missing is a message for the user."""
 
     def __init__(self, kind: str, built_in: dict[str, Component]) -> None:

@@ -12,20 +12,19 @@ import sys
 import zlib
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any
 
 from carjax.errors import CarjaxError
 from carjax.plugins import source_hash
 from carjax.storage import cache_folder, fingerprint, write_bytes
 
-Value = TypeVar("Value")
 LIBRARIES = ("jax", "jaxlib", "flax", "einops", "numpy")
 SETTINGS = ("JAX_", "XLA_", "FLAX_", "CARJAX_CPU_KERNELS")  # Prefixes of environment variables.
 
 enabled = False
 
 
-def cached(description: Any, compute: Callable[[], Value]) -> Value:
+def cached[Value](description: Any, compute: Callable[[], Value]) -> Value:
     """Returns `compute()`, which may depend only on the code and on `description`'s `repr`."""
     if not enabled:
         return compute()

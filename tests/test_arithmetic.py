@@ -146,7 +146,6 @@ def test_in_int8_the_detectors_maps_stay_in_floating_point():
 
 @pretend(Hardware("cpu", cpu_features=frozenset({"avx2"})))
 def test_int8_is_the_default_only_where_it_was_measured(monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", (0, 12, 0))
     base, large = (BACKBONES[f"siglip2_{n}"].backbone for n in ("base_224", "large_256"))
     assert base.configured("auto", as_published=True).precision == "int8"
     for other in (

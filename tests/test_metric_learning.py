@@ -104,7 +104,6 @@ def test_retrieval_is_exact_at_any_batch_size_with_ties_and_copies(count, batch_
 
 @pytest.mark.slow
 def test_the_losses_and_metrics_agree_with_pytorch_metric_learning():
-    pytest.importorskip("pytorch_metric_learning", reason="it needs Python 3.12")
     import torch
     from pytorch_metric_learning import evaluation, losses
 

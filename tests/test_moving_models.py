@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import jax
 import pytest
 from fake_hardware import H100, V100, pretend
 
@@ -13,7 +12,6 @@ from carjax.models.saved import SavedModel
 
 OLD_CPU = Hardware("cpu", cpu_features=frozenset({"avx"}))
 NEW_CPU = Hardware("cpu", cpu_features=frozenset({"avx2", "avx512_bf16"}))
-FASTEST_ON_NEW_CPU = "int8" if jax.__version_info__ >= (0, 12) else "bfloat16"
 
 
 @pytest.fixture(scope="module")
@@ -26,9 +24,9 @@ def backbone():
     [
         ("int8", "int8", H100, "bfloat16"),
         ("int8", "int8", OLD_CPU, "float32"),
-        ("int8", "int8", NEW_CPU, FASTEST_ON_NEW_CPU),
+        ("int8", "int8", NEW_CPU, "int8"),
         ("bfloat16", "bfloat16", V100, "float32"),
-        ("bfloat16", "bfloat16", NEW_CPU, FASTEST_ON_NEW_CPU),
+        ("bfloat16", "bfloat16", NEW_CPU, "int8"),
         ("float32", "float32", H100, "bfloat16"),
         ("int8", "float32", OLD_CPU, "int8"),  # Chosen by name, on this same hardware.
         ("float32", "bfloat16", NEW_CPU, "float32"),

@@ -2,11 +2,11 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
+from itertools import batched
 from pathlib import Path
 
 from carjax.cli.records import Record
 from carjax.inference.predictor import Predictor
-from carjax.threads import batched
 from carjax.video import track
 
 TRACK_COLUMNS = (
@@ -29,7 +29,7 @@ def video_records(
     if arguments.json:
         yield from records
         return
-    group: list[Record] = []
+    group: tuple[Record, ...] = ()
     for group in batched(records, 1 if arguments.csv else TABLE_ROWS):
         if cars := [record for record in group if "error" not in record]:
             yield {"image": video, "cars": sorted(cars, key=lambda car: car["track"])}

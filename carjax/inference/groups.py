@@ -1,10 +1,11 @@
 """Takes a stream of photos through the predictor in groups, each group in a thread."""
 
 from collections.abc import Callable, Iterator
+from itertools import batched
 
 from carjax.inference.inputs import Scene
 from carjax.models.forward import on_cpu
-from carjax.threads import batched, core_count, map_ahead
+from carjax.threads import core_count, map_ahead
 
 # The photos in a group, without and with detection.
 CPU_GROUPS, ACCELERATOR_GROUPS = (8, 4), (128, 16)
@@ -22,8 +23,8 @@ def map_groups(
     """Has `run` fill in each group of scenes, and yields the scenes in order."""
     size = group_size(detect)
 
-    def filled(group: list[Scene]) -> list[Scene]:
-        run(group)
+    def filled(group: tuple[Scene, ...]) -> tuple[Scene, ...]:
+        run(list(group))
         for scene in group:
             scene.photo = None  # Its pixels are no longer needed.
         return group

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from itertools import batched
 
 import numpy as np
 import polars as pl
@@ -12,7 +13,7 @@ from carjax.data.table import BOX, TRAIN, Dataset
 from carjax.feature_store import FeatureStore, keys_of
 from carjax.models.detector import Detector
 from carjax.progress import progress_bar
-from carjax.threads import batched, map_ahead
+from carjax.threads import map_ahead
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ def small_car_size(dataset: Dataset) -> float:
 
 
 def _largest_boxes(table: pl.DataFrame, detector: Detector) -> np.ndarray:
-    def detect(images: list[str]) -> np.ndarray:
+    def detect(images: tuple[str, ...]) -> np.ndarray:
         photos = list(map(Photo.open, images))
         found = detector(photos, list(map(detector.resize, photos)))
         return np.array([boxes[0] if len(boxes) else np.full(4, np.nan) for boxes, _ in found])

@@ -33,8 +33,7 @@ def resolve_precision(name: str, gains_on_cpu: bool, tolerates_int8: bool = Fals
     if target.platform != "cpu":
         has_bfloat16 = target.platform == "tpu" or target.compute_capability >= AMPERE
         return "bfloat16" if has_bfloat16 else "float32"
-    # Before JAX 0.12, XLA's int8 kernel for the CPU is slower than its floating-point ones.
-    if tolerates_int8 and "avx2" in target.cpu_features and jax.__version_info__ >= (0, 12):
+    if tolerates_int8 and "avx2" in target.cpu_features:
         return "int8"
     return "bfloat16" if gains_on_cpu and "avx512_bf16" in target.cpu_features else "float32"
 

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import batched
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from carjax.models.boxes import area
 from carjax.models.forward import on_cpu
 from carjax.models.network import unit_length
 from carjax.progress import progress_bar
-from carjax.threads import batched, map_ahead
+from carjax.threads import map_ahead
 from carjax.video.annotation import Annotations
 from carjax.video.decoding import Clip, Frame, UnreadableVideo
 from carjax.video.observations import Observation, observe
@@ -138,7 +139,7 @@ def _observations(
 ) -> Iterator[tuple[Frame, Photo, list[Observation]]]:
     """Runs the detector ahead in threads, and yields what it finds in each sampled frame."""
 
-    def detect(group: list[tuple[Frame, Frame | None]]) -> list[Any]:
+    def detect(group: tuple[tuple[Frame, Frame | None], ...]) -> list[Any]:
         pixels = [frame.rgb() for frame, _ in group]
         photos = list(map(Photo.open, pixels))
         found = predictor.detect(photos, wide=True)

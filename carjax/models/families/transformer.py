@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from typing import Any
 
 import einops
 import flax.linen as nn
@@ -14,7 +14,6 @@ from carjax.models.convolution import convolve
 from carjax.models.layers import Linear, exact_gelu, layer_norm
 from carjax.models.precision import einsum, has_fused_attention
 
-Config = TypeVar("Config")
 # By their names in the config.json of transformers.
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": exact_gelu,
@@ -49,7 +48,7 @@ class Transformer:
         }
 
 
-def from_fields(kind: type[Config], config: Mapping[str, Any]) -> Config:
+def from_fields[Config](kind: type[Config], config: Mapping[str, Any]) -> Config:
     """Builds a dataclass from those entries of `config` that are its fields."""
     names = [field.name for field in fields(kind)]  # type: ignore[arg-type]
     return kind(**{name: config[name] for name in names if name in config})
