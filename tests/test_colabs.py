@@ -42,14 +42,19 @@ def test_a_notebook_runs_on_the_public_api_and_shows_tables_and_pictures(path, r
     assert any("image/png" in data or "<img" in data["text/html"] for data in shown)
 
 
+@pytest.mark.parametrize("cuda", ["cuda12", "cuda13"])
 @pytest.mark.parametrize(
     ("gpu", "last_command"),
     [
-        (True, 'install --quiet "{SOURCE}" "jax[cuda12]"'),
-        (False, "uninstall --quiet --yes jax-cuda12-plugin jax-cuda12-pjrt"),
+        (True, 'install --quiet "." "jax[{0}]"'),
+        (False, "uninstall --quiet --yes jax-{0}-plugin jax-{0}-pjrt"),
     ],
 )
-def test_installing_on_colab_leaves_no_outdated_plugin(monkeypatch, gpu, last_command):
+def test_installing_on_colab_leaves_no_outdated_plugin(
+    monkeypatch, tmp_path, cuda, gpu, last_command
+):
+    (tmp_path / f"jax_{cuda}_plugin").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
     cells = [cell for path in NOTEBOOKS for cell in nbformat.read(path, 4).cells]
     (source,) = {cell.source for cell in cells if "%pip" in cell.source}
     monkeypatch.setattr(shutil, "which", lambda name: gpu)
@@ -57,5 +62,5 @@ def test_installing_on_colab_leaves_no_outdated_plugin(monkeypatch, gpu, last_co
     commands = []
     shell = SimpleNamespace(run_line_magic=lambda name, line: commands.append(line))
     source = TransformerManager().transform_cell(source.replace('SOURCE = ""', 'SOURCE = "."'))
-    exec(source, {"get_ipython": lambda: shell})
-    assert commands[-1] == last_command
+    exec(source, variables := {"get_ipython": lambda: shell})
+    assert commands[-1].format_map(variables) == last_command.format(cuda)
