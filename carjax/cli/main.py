@@ -1,11 +1,13 @@
 """The `carjax` command. Heavy imports wait until a command runs, so that `--help` is instant."""
 
+import gc
 import io
 import logging
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from carjax import sigterm
 from carjax.cli.arguments import parse
@@ -24,7 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _set_up(arguments.plugin, runs_only_carjax)
         module, function = arguments.handler.split(":")
-        return getattr(import_module(f"carjax.cli.{module}"), function)(arguments) or 0
+        load = _import_without_gc if argv is None else import_module
+        return getattr(load(f"carjax.cli.{module}"), function)(arguments) or 0
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
@@ -37,6 +40,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except sigterm.Terminated:
         print("carjax: terminated. Finished work is kept.", file=sys.stderr)
         return sigterm.STATUS
+
+
+def _import_without_gc(name: str) -> ModuleType:
+    """Imports a module, and keeps the garbage collector from ever searching what that loaded."""
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _set_up(plugins: list[str], runs_only_carjax: bool) -> None:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from flax.traverse_util import empty_node, flatten_dict, unflatten_dict
 from safetensors import SafetensorError, safe_open
@@ -54,7 +55,8 @@ def read_torch_weights(
                 tensor = tensor.transpose(KERNEL_AXES.get(tensor.ndim))
             if tensor.shape != weights[key].shape:
                 raise CarjaxError(f"{name} in {files[0]} has another shape than the network's.")
-            return np.ascontiguousarray(tensor, np.float32)
+            # XLA transposes faster than NumPy, into aligned memory that a CPU need not copy again.
+            return np.asarray(jax.device_put(tensor.astype(np.float32, copy=False)))
 
         weights |= dict(zip(sources, map_ahead(read, sources), strict=True))
     return unflatten_dict(weights)
