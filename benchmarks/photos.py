@@ -45,14 +45,14 @@ class TimmPhotos(torch.utils.data.Dataset):
         return self.transform(photo.crop(CROPPER.region(self.box, *photo.size))), n % CLASSES
 
 
-def _timm_loader(files: list[str], box: tuple[int, ...] | None, mean: float, std: float) -> Any:
+def _timm_loader(files: list[str], box: tuple[int, ...] | None, mean: Any, std: Any) -> Any:
     return create_loader(
         TimmPhotos(files, box),
         (3, 224, 224),
         BATCH_SIZE,
         interpolation="bilinear",
-        mean=(mean,) * 3,
-        std=(std,) * 3,
+        mean=tuple(np.broadcast_to(mean, 3).tolist()),
+        std=tuple(np.broadcast_to(std, 3).tolist()),
         crop_pct=1.0,
         crop_mode="squash",
         num_workers=core_count(),
@@ -100,19 +100,19 @@ def features(options: Namespace) -> Iterator[Race]:
     yield Race(f"{VIT}, features from JPEG files", len(files), contenders, 0.05)
 
 
-def epoch(options: Namespace) -> Iterator[Race]:
-    files = _files(options.large_photos, (2 if DEVICE == "cpu" else 40) * BATCH_SIZE)
-    pair, labels = (
-        twins(VIT, options.scratch),
-        np.arange(len(files)).reshape(-1, BATCH_SIZE) % CLASSES,
-    )
-    ours, theirs = OurTrainer(pair, "bfloat16"), TheirTrainer(pair, "bfloat16")
-    our_loader, their_loader = _our_loader(files), _timm_loader(files, BOX, 0.5, 0.5)
+def epoch(name: str, options: Namespace) -> Iterator[Race]:
+    precision = "bfloat16" if name == VIT else options.precision
+    steps = 40 if DEVICE != "cpu" else 2 if name == VIT else 6
+    files, pair = _files(options.large_photos, steps * BATCH_SIZE), twins(name, options.scratch)
+    labels = np.arange(len(files)).reshape(-1, BATCH_SIZE) % CLASSES
+    ours, theirs = OurTrainer(pair, precision), TheirTrainer(pair, precision)
+    our_loader = _our_loader(files)
+    their_loader = _timm_loader(files, BOX, pair.backbone.mean, pair.backbone.std)
     contenders = {
-        "carjax bfloat16": lambda: ours.train(zip(our_loader(), labels, strict=True)),
-        "timm bfloat16": lambda: theirs.train(their_loader),
+        f"carjax {precision}": lambda: ours.train(zip(our_loader(), labels, strict=True)),
+        f"timm {precision}": lambda: theirs.train(their_loader),
     }
-    yield Race(f"{VIT}, an epoch from JPEG files", len(files), contenders, 0.05, back_to_back=True)
+    yield Race(f"{name}, an epoch from JPEG files", len(files), contenders, 0.05, back_to_back=True)
 
 
 def detector(options: Namespace) -> Iterator[Race]:
