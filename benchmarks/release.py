@@ -1,7 +1,7 @@
 """python -m benchmarks.release CHECKOUT PHOTOS: `carjax predict` here and in another checkout.
 
-The two take turns, with warm caches, on one photo and on a folder. The folder's rate leaves out
-the start of the process, which is what one photo measures.
+The two take turns, with warm caches, on the first photos one at a time, and on the whole folder.
+The folder's rate leaves out the start of the process, which is what one photo measures.
 """
 
 import argparse
@@ -31,14 +31,15 @@ if __name__ == "__main__":
     parser.add_argument("checkout", type=Path)
     parser.add_argument("photos", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--single", type=int, default=10, help="photos to time one at a time")
     options = parser.parse_args()
     files, sides = list(find_photos(options.photos)), (Path(__file__).parents[1], options.checkout)
     for side in sides:
         seconds(side, options.photos)
     one, many = (
-        np.transpose([[seconds(side, photos) for side in sides] for _ in range(options.rounds)])
-        for photos in (files[0], options.photos)
+        np.transpose([[seconds(side, photos) for side in sides] for photos in turns])
+        for turns in (files[: options.single], [options.photos] * options.rounds)
     )
     print("| | Here | The other checkout | Ratio (range) |\n" + "| --- " * 4 + "|")
     print(row("One photo, seconds", *one))
-    print(row("A folder, photos a second", *(len(files) - 1) / (many - one)))
+    print(row("A folder, photos a second", *(len(files) - 1) / (many - one[:, :1])))

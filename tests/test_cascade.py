@@ -79,5 +79,6 @@ def test_other_backbones_and_thresholds_are_refused(light, tmp_path):
     with pytest.raises(CarjaxError, match="recipe=light, needs google/siglip2"):
         carjax.train(small("compcars:recipe=light", NO_VERIFIER), tmp_path / "run")
     assert not (tmp_path / "run").exists()
-    with pytest.raises(CarjaxError, match="from 0 to 1, not 70"):
-        carjax.load(light, cascade=70)
+    for threshold in (70, True, "0.7", float("nan")):
+        with pytest.raises(CarjaxError, match=f"from 0 to 1, not {threshold!r}"):
+            carjax.load(light, cascade=threshold)

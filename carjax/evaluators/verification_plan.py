@@ -80,6 +80,7 @@ class Plan:
         if not problem.test.pairs:
             log.info(
                 "The verifier is not tested, as the data has no pairs. data.set_aside makes some."
+                " Its validation figures are from the photos that chose its settings."
             )
         # A fold's fit has fewer photos. Were its W singular, its scores would be on another scale.
         fitted = [models[folds != fold] for fold in range(fold_count)]

@@ -53,7 +53,8 @@ def cached_features(
     keys = keys_of(table[rows].select("digest", *BOX).with_columns(flipped=flipped).iter_rows())
 
     def compute(missing: np.ndarray) -> Iterator[np.ndarray]:
-        log.info("Features: %d to compute, of %d.", len(missing), len(keys))
+        title = "Coarse features" if backbone.coarse else "Features"
+        log.info("%s: %d to compute, of %d.", title, len(missing), len(keys))
         inputs, stages = shortcut or (Crops(table, backbone.cropper(margin)), frozen)
         forward = Batched.from_config(backbone.apply, config).bind(backbone.for_inference(stages))
         return forward.stream(

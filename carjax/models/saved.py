@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -151,12 +152,14 @@ class SavedModel:
         """Returns the model with another `cascade`, or with its own for None."""
         if threshold is None:
             return self
-        if not 0 <= threshold <= 1:
-            raise CarjaxError(f"The cascade is a probability from 0 to 1, not {threshold}.")
+        if isinstance(threshold, bool) or not (isinstance(threshold, Real) and 0 <= threshold <= 1):
+            raise CarjaxError(
+                f"The cascade is a probability from 0 to 1, not {threshold!r}. Try 0.7."
+            )
         if threshold:
             published = self.trained_on.get("published", not self.parts)
             require_coarse_pass(self.network.backbone, published)
-        return replace(self, cascade=threshold)
+        return replace(self, cascade=float(threshold))
 
     @classmethod
     def _assemble(cls, description: dict[str, Any], arrays: dict[str, Any]) -> Self:
