@@ -83,6 +83,24 @@ def test_a_car_is_named_by_its_class_or_else_by_the_catalog(
     assert (car["name"], car["level"], car["source"]) == (name, level, source)
 
 
+def test_a_car_that_scores_high_but_lies_far_from_its_class_is_not_trusted(model):
+    rng, caption = np.random.default_rng(0), showing("class 7")
+    look, other_look = normalize(rng.normal(size=(2, WIDTH)))
+
+    def photos(look, count):
+        return normalize(caption + 0.8 * look + rng.normal(0, 0.015, (count, WIDTH))).astype("f4")
+
+    def levels(training_photos):
+        trained = zero_shot.with_catalog(
+            replace(model, familiarity=(23, 4)), TOWER, training_photos
+        )
+        cars = Classifier(trained)(np.concatenate([photos(look, 1), photos(other_look, 1)]))
+        return [car["level"] for car in cars]
+
+    assert levels(photos(look, 10)) == ["model", None]
+    assert levels(photos(look, 1)) == ["model", "model"]  # One photo has no usual distance.
+
+
 def test_a_photo_of_no_car_is_trusted_at_no_level_and_shown_with_no_name(classifier):
     (car,) = classifier(showing("a photo of a dog"))
     assert (car["level"], trusted_name(car)) == (None, "unknown car")

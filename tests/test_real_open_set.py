@@ -114,6 +114,31 @@ def test_three_photos_a_class(real, seed, tmp_path, record_property):
     assert figures["to_model"] >= 0.75
 
 
+def test_a_run_with_one_model_of_each_make_doubts_the_makes_other_models(
+    real, tmp_path, record_property
+):
+    table = carjax.load_table(config("custom", real / "car_park"))
+    entries = [find_entry(*name) for name in table.select("make", "model").rows()]
+    table = table.with_columns(
+        folder="model",
+        make=pl.Series(entry.make for entry in entries),
+        model=pl.Series(entry.model for entry in entries),
+    )
+    known = table.filter(
+        pl.col("folder").is_in(["audi_a4", "bmw3", "citroen_saxo", "fiat_punto", "ford_fiesta"])
+    )
+    train = (
+        known.group_by("folder", maintain_order=True).head(10).with_columns(split=pl.lit("train"))
+    )
+    model = carjax.load(carjax.train(as_own_table(train, tmp_path / "t.csv"), tmp_path / "run"))
+    others = table.join(known, ["make", "model"], "anti")
+    groups = known.join(train, "id", "anti"), others.join(known, "make", "semi"), others
+    own, same_make, other = (summary(judged(model, group))["trapped"] for group in groups)
+    record_property("figures", {"own": own, "same make": same_make, "all others": other})
+    assert own >= 0.7
+    assert same_make <= 0.5
+
+
 def test_photos_of_no_car_are_trusted_at_no_level(real, tmp_path):
     rng = np.random.default_rng(0)
     photos = [rng.integers(256, size=(300, 400, 3), dtype=np.uint8)]

@@ -36,6 +36,7 @@ class Gate(NamedTuple):
 
 
 TRAINED_GATE, LABELS_GATE = Gate(0.65, 0.95, 0.75, 3.7), Gate(1.0, 0.0, 0.0, 3.5)
+MOST_DEVIATIONS = 4  # A car that is further from its class's mean is doubted no more.
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,10 +65,12 @@ class OpenSet:
         if logits is None:
             probabilities, leaf = self.tree.level_probabilities(entries), entries.argmax(-1)
         else:
-            known = self._gate(arrays, embeddings, logits, names)[:, None]
-            leaves = jnp.concatenate([known * jax.nn.softmax(logits), (1 - known) * entries], -1)
-            probabilities = self.tree.level_probabilities(leaves)
-            leaf = self._choose(arrays, probabilities, logits.argmax(-1), entries.argmax(-1))
+            own, log_odds = logits.argmax(-1), self._gate(arrays, embeddings, logits, names)
+            named = self._probabilities(log_odds, logits, entries)
+            leaf = self._choose(arrays, named, own, entries.argmax(-1))
+            # Distance changes only the trust in a name, since unusual photos lie far off too.
+            log_odds += _closeness(arrays, embeddings, own)
+            probabilities = self._probabilities(log_odds, logits, entries)
         first, last = jnp.asarray(arrays["made_in"])[leaf].T[..., None]
         was_made = (first <= np.array(YEARS)) & (np.array(YEARS) <= last)
         year_logits = zero_shot(arrays, "years", embeddings, YEAR_SCALE)
@@ -98,7 +101,7 @@ class OpenSet:
     def _gate(
         self, arrays: Arrays, embeddings: jax.Array, logits: jax.Array, names: jax.Array
     ) -> jax.Array:
-        """Returns the probability that each car is of one of the classes."""
+        """Returns the log odds that each car is of one of the classes."""
         gate, familiarity = LABELS_GATE, jnp.zeros(len(logits))
         if self.model.familiarity:
             mean, deviation = self.model.familiarity
@@ -109,12 +112,18 @@ class OpenSet:
         names += (1 - weights) * familiarity.clip(max=0)[:, None]
         body_types = jax.nn.softmax(zero_shot(arrays, "body_types", embeddings))
         usual = jnp.asarray(arrays["usual_body_types"])[logits.argmax(-1)]
-        return jax.nn.sigmoid(
+        return (
             gate.name * jax.nn.logsumexp(jax.nn.log_softmax(logits) + names, -1)
             + gate.body_type * jnp.log((body_types * usual).sum(-1))
             + gate.familiarity * familiarity
             + gate.bias
         )
+
+    def _probabilities(self, log_odds: jax.Array, logits: jax.Array, entries: jax.Array) -> Arrays:
+        """Returns each level's probabilities, with the gate's share going to the classes."""
+        known = jax.nn.sigmoid(log_odds)[:, None]
+        leaves = jnp.concatenate([known * jax.nn.softmax(logits), (1 - known) * entries], -1)
+        return self.tree.level_probabilities(leaves)
 
     def _choose(
         self, arrays: Arrays, probabilities: Arrays, own: jax.Array, entry: jax.Array
@@ -136,6 +145,25 @@ class OpenSet:
 
     def is_from_catalog(self, leaf: int) -> bool:
         return leaf >= len(self._own_leaves)
+
+
+def _closeness(arrays: Arrays, embeddings: jax.Array, leaves: jax.Array) -> jax.Array | float:
+    """Returns the log odds that each car gains from lying near its class's training photos.
+
+    A head tells only its own classes apart. If it knows one Ford, every Ford scores high.
+    """
+    if "class_means" not in arrays:
+        return 0.0
+    means = jnp.asarray(arrays["class_means"]).astype(jnp.float32)[leaves]
+    usual, deviation = arrays["usual_distance"], arrays["distance_deviation"]
+    excess = ((log_distance(embeddings, means) - usual) / deviation).clip(0, MOST_DEVIATIONS)
+    gain = (1 - excess**2) / 2  # A normal log density, which is zero at one deviation.
+    return jnp.where(abs(means).sum(-1) > 0, gain, 0)
+
+
+def log_distance(first: Any, second: Any) -> jax.Array:
+    """Returns the log of the cosine distance between rows of unit length."""
+    return jnp.log(jnp.maximum(1 - (first * second).sum(-1), 1e-4))
 
 
 def zero_shot(arrays: Arrays, captions: str, embeddings: Any, scale: float = 1) -> jax.Array:

@@ -14,11 +14,11 @@ from carjax.data.taxonomy import ClassPath
 from carjax.errors import CarjaxError
 from carjax.inference import captions
 from carjax.inference.catalog import Entry, canonical_make, find_entry, load_catalog, name_key
-from carjax.inference.open_set import YEARS, OpenSet, zero_shot
+from carjax.inference.open_set import YEARS, OpenSet, log_distance, zero_shot
 from carjax.models.forward import Batched
 from carjax.models.heads import Categorical, Head, Tree
 from carjax.models.heads.head import CAPTION, name_caption
-from carjax.models.network import Network, Variables
+from carjax.models.network import Network, Variables, unit_length
 from carjax.models.pretrained import load_backbone
 from carjax.models.saved import SavedModel, Section
 from carjax.models.scaler import Scaler
@@ -30,6 +30,7 @@ PER_LOG_YEAR, USUAL_YEARS, UNKNOWN_YEARS = 1.2, 20, 5
 RARE, OTHER_NAME = -1.6, -1.2
 NAME_VARIANCE = 2.0  # Of a name's log probability within its class, on Stanford Cars.
 NOT_A_CAR = 3.0  # The log prior of each thing that is not a car.
+LEAST_DISTANCE_DEVIATION = 0.3  # A few photos may lie equally far from their means by chance.
 
 
 def zero_shot_classes(labels: str | os.PathLike[str] | Sequence[str]) -> list[ClassPath]:
@@ -136,6 +137,26 @@ def _usual_scores(
         "usual_names": usual.astype(np.float32),
         "name_weights": arrays["name_weights"] / np.float32(max(variance / NAME_VARIANCE, 1)),
         "usual_body_types": body_counts / usual_agreement,
+    } | _class_means(np.asarray(embeddings), leaves, counts)
+
+
+def _class_means(
+    embeddings: np.ndarray, leaves: np.ndarray, counts: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Returns each class's mean direction, and how far a photo lies from that of the others.
+
+    A class with fewer than two photos has zeros.
+    """
+    if not (has_others := counts[leaves] > 1).any():
+        return {}
+    embeddings, leaves = embeddings[has_others], leaves[has_others]
+    sums = np.zeros((len(counts), embeddings.shape[1]), np.float32)
+    np.add.at(sums, leaves, embeddings)
+    distances = log_distance(embeddings, unit_length(sums[leaves] - embeddings))
+    return {
+        "class_means": np.asarray(unit_length(sums), np.float16),
+        "usual_distance": np.asarray(distances.mean()),
+        "distance_deviation": np.asarray(distances.std().clip(LEAST_DISTANCE_DEVIATION)),
     }
 
 
