@@ -130,7 +130,7 @@ def _add_model_options(command: argparse.ArgumentParser) -> None:
         "--cascade",
         type=float,
         metavar="P",
-        help="keep a quick first pass's answers that are this likely, such as 0.7; 0 is off",
+        help="keep a quick first pass's answers that are this likely, such as 0.85; 0 is off",
     )
 
 

@@ -55,7 +55,7 @@ FROM_THE_PROBE: Changes = {
 }
 RECIPES: dict[str, Changes] = {
     "fast": {},
-    "light": {"model.cascade": 0.7},
+    "light": {"model.cascade": 0.85},
     "best": {"model.backbone": "google/siglip2-large-patch16-256"},
     "finetune": {
         **TUNED,

@@ -154,7 +154,7 @@ class SavedModel:
             return self
         if isinstance(threshold, bool) or not (isinstance(threshold, Real) and 0 <= threshold <= 1):
             raise CarjaxError(
-                f"The cascade is a probability from 0 to 1, not {threshold!r}. Try 0.7."
+                f"The cascade is a probability from 0 to 1, not {threshold!r}. Try 0.85."
             )
         if threshold:
             published = self.trained_on.get("published", not self.parts)
