@@ -304,6 +304,8 @@ class Predictor:
                 crops += own
                 if own and self._answers_color:
                     scene.is_monochrome = is_monochrome(scene.photo, own[0])
+            if self._color is None or self._color_shares_features:
+                scene.photo = None  # The next photo then reuses its memory, which is faster.
         features = self._features(np.stack(crops), cascade) if crops else np.empty((0, 0), "f4")
         for scene, span in spans:
             scene.features = features[span]
