@@ -34,7 +34,7 @@ def test_flags_take_their_fields_types():
         ("compcars --config.train.epochs=0", "above 0"),
         ("compcars --config.train.learning_rate=nan", "finite"),
         ("compcars --config.data.crop=tight", "box, detector, none"),
-        ("compcars:recipe=quick", "fast, best, finetune"),
+        ("compcars:recipe=quick", "fast, light, best, finetune"),
         ("compcars:backbon=tiny", "no field backbon"),
         ("compcars:backbone=tiny --config.model.frozen=block_3", "none, all, stem"),
         ("compcars:backbone=/nowhere", "carjax backbones"),

@@ -6,6 +6,7 @@ import re
 import shutil
 import threading
 from dataclasses import replace
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import jax
 import pytest
 from checkpoint_files import write_siglip
 from conftest import QUICK, small
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard, constants, get_hf_file_metadata
 from safetensors.numpy import load_file
 
 import carjax
@@ -63,6 +64,10 @@ def hub(tmp_path_factory):
         patch.setattr(constants, "HF_HUB_CACHE", str(tmp_path_factory.mktemp("hub_cache")))
         patch.setattr(constants, "HF_HUB_OFFLINE", False)
         patch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        # A huge HF_HUB_ETAG_TIMEOUT in the environment overflows when the client connects.
+        patch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10)
+        metadata = partial(get_hf_file_metadata, timeout=10)
+        patch.setattr("huggingface_hub.get_hf_file_metadata", metadata)
         patch.setenv("NO_PROXY", "127.0.0.1")
         yield server.root
     server.shutdown()
